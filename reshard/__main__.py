@@ -1,0 +1,3 @@
+from reshard.cli.main import main
+
+main()
