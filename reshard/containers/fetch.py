@@ -1,0 +1,164 @@
+"""Bringing the bytes that some tensors need into memory, and viewing them as arrays."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor, wait
+from typing import TypeVar
+
+import numpy as np
+
+from reshard.containers.reads import WINDOWS_IN_FLIGHT, Gather, Range, by_array, is_read_whole, plan_reads, windows
+from reshard.storage.base import File
+from reshard.storage.stores import concurrently, open_store
+from reshard.tensors import boxes
+from reshard.tensors.boxes import Box
+from reshard.tensors.evaluate import Context, Need, needs
+from reshard.tensors.sources import Array, Enclosed, Prepared, Stored
+from reshard.tensors.tensor import Tensor
+from reshard.units import KIB, MIB, ceil_div
+
+T = TypeVar("T")
+
+_KEPT_NBYTES = 8 * MIB
+_HEADER_NBYTES = 2 * KIB
+
+
+def _view(stored: Stored, box: Box, buffer: Array, offset: int) -> Array:
+    itemsize = stored.dtype.itemsize
+    strides = [stride * itemsize for stride in stored.strides]
+    return np.ndarray(boxes.shape_of(box), stored.dtype.bits, buffer, offset, strides)
+
+
+class Fetcher:
+    """Holds the bytes of one `load` at a time, for one thread. Remote requests run side by side on `pool`."""
+
+    def __init__(self, pool: Executor | None = None) -> None:
+        self.pool = pool
+        self.prepared: Mapping[str, bytes] = {}
+        self.nbytes_read = 0
+        self.empty_cache()
+
+    def empty_cache(self) -> None:
+        self._kept: Array = np.empty(0, np.uint8)
+        self.release()
+
+    def release(self) -> None:
+        """Let go of what the last `load` brought in."""
+        self._buffer: Array = self._kept
+        self._ranges: dict[File, list[tuple[int, int]]] = {}
+        self._gathered: dict[Stored, list[tuple[Box, Array]]] = {}
+        self._located: dict[Stored, Stored] = {}
+
+    def _each(self, call: Callable[[T], int], items: Sequence[T], remote: bool) -> None:
+        if self.pool is None or not remote:
+            self.nbytes_read += sum(concurrently(call, items, remote))
+            return
+        futures = [self.pool.submit(call, item) for item in items]
+        try:
+            self.nbytes_read += sum(future.result() for future in futures)
+        finally:
+            for future in futures:
+                future.cancel()
+            wait([future for future in futures if not future.cancelled()])
+
+    def load(self, wanted: Iterable[Need]) -> None:
+        self.release()
+        arrays = by_array(wanted)
+        remote = any(stored.file.location.scheme for stored in arrays)
+        enclosed = [stored for stored in arrays if isinstance(stored, Enclosed)]
+        self._each(self._locate, [array for array in enclosed if not is_read_whole(array, arrays[array])], remote)
+        reads = plan_reads({self._located.get(stored, stored): regions for stored, regions in arrays.items()})
+        self._read_ranges(reads.ranges, remote)
+        for array in enclosed:
+            if array not in self._located:
+                self._located[array] = array.locate(self._from_memory(array))
+        for gather in reads.gathers:
+            self._gather(gather, remote)
+
+    def load_tensors(self, tensors: Iterable[Tensor]) -> None:
+        self.load([need for tensor in tensors for need in needs(tensor)])
+
+    def _locate(self, array: Enclosed) -> int:
+        store, blocks = open_store(array.file.location), list[tuple[int, bytes]]()
+
+        def read(offset: int, nbytes: int) -> bytes:
+            for start, data in blocks:
+                if start <= offset and offset + nbytes <= start + len(data):
+                    return data[offset - start :][:nbytes]
+            start = max(array.byte_offset, min(offset, array.byte_offset + array.nbytes - _HEADER_NBYTES))
+            blocks.append((start, store.read(array.file, start, max(_HEADER_NBYTES, offset + nbytes - start))))
+            return blocks[-1][1][offset - start :][:nbytes]
+
+        self._located[array] = array.locate(read)
+        return sum(len(data) for _, data in blocks)
+
+    def _from_memory(self, array: Enclosed) -> Callable[[int, int], bytes]:
+        envelope = self._buffer[self._position(array.file, array.byte_offset) :][: array.nbytes]
+        return lambda offset, nbytes: envelope[offset - array.byte_offset :][:nbytes].tobytes()
+
+    def _read_ranges(self, ranges: list[Range], remote: bool) -> None:
+        requests, position = [], 0
+        for file, start, stop in ranges:
+            self._ranges.setdefault(file, []).append((start, position))
+            count = ceil_div(stop - start, open_store(file.location).request_nbytes)
+            edges = [(stop - start) * k // count for k in range(count + 1)]
+            requests += [(file, start + edges[k], position + edges[k], position + edges[k + 1]) for k in range(count)]
+            position += ceil_div(stop - start, 64) * 64
+        if position > len(self._kept):
+            self._buffer = np.empty(position, np.uint8)
+            self._kept = self._buffer if position <= _KEPT_NBYTES else self._kept
+        memory = self._buffer.data
+
+        def read(request: tuple[File, int, int, int]) -> int:
+            file, offset, first, last = request
+            open_store(file.location).read_into(file, offset, memory[first:last])
+            return last - first
+
+        self._each(read, requests, remote)
+
+    def _gather(self, gather: Gather, remote: bool) -> None:
+        stored, box = gather
+        store, compact = open_store(stored.file.location), np.empty(boxes.shape_of(box), stored.dtype.bits)
+
+        def read(share: list[Box]) -> int:
+            spans = [stored.span(window) for window in share]
+            buffer = np.empty(max((stop - start for start, stop in spans), default=0), np.uint8)
+            for window, (start, stop) in zip(share, spans):
+                store.read_into(stored.file, start, buffer.data[: stop - start])
+                compact[boxes.slices(boxes.within(window, box))] = _view(stored, window, buffer, 0)
+            return sum(stop - start for start, stop in spans)
+
+        every, lanes = list(windows(stored, box)), WINDOWS_IN_FLIGHT if remote else 1
+        self._each(read, [every[lane::lanes] for lane in range(lanes)], remote)
+        self._gathered.setdefault(stored, []).append((box, compact))
+
+    def _position(self, file: File, offset: int) -> int:
+        ranges = self._ranges[file]
+        start, position = ranges[bisect_right(ranges, (offset, 1 << 62)) - 1]
+        return position + offset - start
+
+    def __call__(self, source: Stored | Prepared, box: Box) -> Array:
+        if isinstance(source, Prepared):
+            array = np.frombuffer(self.prepared[source.key], source.dtype.bits).reshape(source.shape)
+            return array[boxes.slices(box)]
+        stored = self._located.get(source, source)
+        for around, compact in self._gathered.get(stored, ()):
+            if boxes.intersect(box, around) == box:
+                return compact[boxes.slices(boxes.within(box, around))]
+        return _view(stored, box, self._buffer, self._position(stored.file, stored.span(box)[0]))
+
+    def array(self, tensor: Tensor, device: str = "cpu") -> Array:
+        """A whole tensor, in memory of its own."""
+        return self.arrays([tensor], device)[0]
+
+    def arrays(self, tensors: Sequence[Tensor], device: str = "cpu") -> list[Array]:
+        self.load_tensors(tensors)
+        context = Context(self, device)
+        found = [np.array(context.evaluate(tensor)) for tensor in tensors]
+        self.release()
+        return found
+
+
+def materialise(tensor: Tensor) -> Array:
+    """A small tensor's bit patterns, read by the calling thread."""
+    return Fetcher().array(tensor)

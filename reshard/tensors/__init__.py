@@ -1,0 +1,1 @@
+"""Lazy tensors: lists of pieces of stored arrays, constants and computations."""

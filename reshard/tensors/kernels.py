@@ -1,0 +1,70 @@
+"""torch kernels over arrays of bit patterns. Importing this module imports torch."""
+
+import threading
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from reshard.errors import ValuesError
+from reshard.tensors.dtypes import BF16, F16, F32, F64, DType
+from reshard.tensors.sources import Array
+
+if TYPE_CHECKING:
+    from reshard.tensors.evaluate import Context
+
+_INFINITY_BITS = {F16: 0x7C00, BF16: 0x7F80, F32: 0x7F80_0000, F64: 0x7FF0 << 48}
+_NAN_BITS = {F16: 0x7E00, BF16: 0x7FC0, F32: 0x7FC0_0000, F64: 0x7FF8 << 48}
+_WIDENING = {(F16, F32), (BF16, F32), (F16, F64), (BF16, F64), (F32, F64)}
+
+_thread = threading.local()
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.torch_name)
+    return found
+
+
+def as_torch(array: Array, dtype: DType) -> torch.Tensor:
+    """The same memory, as a torch tensor of its true dtype."""
+    if not hasattr(_thread, "ready") and threading.current_thread().name.startswith("reshard"):
+        # Workers run a kernel per thread. Asking first makes torch set the thread up now, not later over our setting.
+        _thread.ready = torch.get_num_threads()
+        torch.set_num_threads(1)
+    if not (array.flags.writeable and array.flags.aligned):
+        array = array.copy()
+    return torch.from_numpy(array).view(torch_dtype(dtype))
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """The same memory of a CPU tensor, as bit patterns."""
+    signed = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    return tensor.view(signed).numpy().view(f"u{tensor.element_size()}")
+
+
+def all_finite(array: Array, dtype: DType) -> bool:
+    infinity, sign = _INFINITY_BITS[dtype], 1 << (8 * dtype.itemsize - 1)
+    return bool(array.max() < sign | infinity and array.view(f"i{dtype.itemsize}").max() < infinity)
+
+
+def check_rounded(name: str, exact: torch.Tensor, out: Array, dtype: DType) -> None:
+    """Fail if rounding `exact` into `out` overflowed, and give every NaN one bit pattern.
+
+    torch's vector and scalar loops write different NaNs, and which of them runs depends on how the work was cut.
+    """
+    if all_finite(out, dtype):
+        return
+    rounded = as_torch(out, dtype)
+    if count := int((rounded.isinf() & exact.isfinite().cpu()).sum()):
+        raise ValuesError(
+            f"{name} has at least {count} finite value{'s' * (count > 1)} beyond the range of {dtype.torch_name} "
+            f"(up to {float(exact[exact.isfinite()].abs().max()):.6g}); choose a wider --dtype"
+        )
+    np.copyto(out, _NAN_BITS[dtype], where=rounded.isnan().numpy())
+
+
+def cast(name: str, array: Array, source: DType, out: Array, target: DType, context: "Context") -> None:
+    exact = as_torch(array, source)
+    as_torch(out, target).copy_(exact)
+    if (source, target) not in _WIDENING or source == F16:
+        check_rounded(name, exact, out, target)
