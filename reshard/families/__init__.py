@@ -1,0 +1,1 @@
+"""Model architectures, as tables of slots with named axes."""

@@ -1,0 +1,1 @@
+"""The built-in families. Each module here lists its own in `FAMILIES`."""

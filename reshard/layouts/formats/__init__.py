@@ -1,0 +1,1 @@
+"""The layouts. Each module here that has a `LAYOUT` is found by the registry."""

@@ -1,0 +1,1 @@
+"""Changes to a model that do not depend on its layout."""
