@@ -1,0 +1,1 @@
+"""Running a plan: workers, executors, the journal and the commit."""

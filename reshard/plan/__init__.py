@@ -1,0 +1,1 @@
+"""Output files to tasks, from headers alone."""
