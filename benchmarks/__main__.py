@@ -1,0 +1,44 @@
+"""Run benchmark suites, print their tables, and keep them in out/bench/."""
+
+import argparse
+import importlib
+import json
+import pkgutil
+import tempfile
+from pathlib import Path
+
+from benchmarks import suites
+from benchmarks.harness import Bench, Row
+from tests.support.isolation import isolate
+
+
+def line(row: Row) -> str:
+    verdict = {True: "met", False: "**missed**", None: ""}[row.met]
+    return "| " + " | ".join([*row[:6], verdict]) + " |"
+
+
+def main() -> None:
+    names = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)}; default: all")
+    parser.add_argument("--repeats", type=int, default=3, help="timed runs of each command, after one to warm up")
+    parser.add_argument("--scale", type=float, default=1.0, help="shrink the models; the targets are for 1")
+    parser.add_argument("--tmpfs", default="/dev/shm")
+    arguments = parser.parse_args()
+    isolate()
+    out = Path("out/bench").resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    for name in arguments.suites or names:
+        suite = importlib.import_module(f"{suites.__name__}.{name}")
+        print(
+            f"\n{suite.__doc__}\n\n| Job | Beside | reshard | Theirs | Result | Target | |\n{'|---' * 7}|", flush=True
+        )
+        rows = []
+        with tempfile.TemporaryDirectory(dir=arguments.tmpfs) as tmpfs, tempfile.TemporaryDirectory(dir=out) as disk:
+            for row in suite.run(Bench(Path(tmpfs), Path(disk), arguments.repeats, arguments.scale)):
+                print(line(row), flush=True)
+                rows.append(row._asdict())
+        (out / f"{name}.json").write_text(json.dumps(rows, indent=1))
+
+
+main()

@@ -1,0 +1,1 @@
+"""The scripts that people run today, as baselines."""

@@ -1,0 +1,1 @@
+"""One rank of a checkpoint, as a state dict."""

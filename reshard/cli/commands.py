@@ -1,0 +1,58 @@
+"""The commands."""
+
+from typing import Annotated, Any
+
+import typer
+
+from reshard import api
+from reshard.cli.flags import app, command
+from reshard.options import Checking, Comparing, Options, Reading
+from reshard.version import __version__
+
+Source = Annotated[str, typer.Argument(metavar="SRC", help="A folder or weights file: a path, s3://, gs://, hf://...")]
+Destination = Annotated[str, typer.Argument(metavar="DST", help="A local, s3:// or gs:// folder.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"reshard {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@command(Options)
+def convert(src: Source, dst: Destination, **options: Any) -> object:
+    """Convert a checkpoint to another layout, parallel size or dtype."""
+    return api.convert(src, dst, **options)
+
+
+@command(Reading)
+def inspect(src: Source, **options: Any) -> object:
+    """Describe a checkpoint from its headers: layout, family, dtypes, tensors and the --tp values that fit."""
+    return api.inspect(src, **options)
+
+
+@command(Checking)
+def verify(dst: Destination, **options: Any) -> object:
+    """Read an output again and check it against its reshard.json. Exits 1 if it is damaged."""
+    return api.verify(dst, **options)
+
+
+@command(Comparing)
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A")], b: Annotated[str, typer.Argument(metavar="B")], **options: Any
+) -> object:
+    """Compare two checkpoints as models, across layouts. Exits 1 if they differ."""
+    return api.diff(a, b, **options)
+
+
+@command(Checking)
+def clean(dst: Destination, **options: Any) -> object:
+    """Cancel an unfinished job and remove its leftovers, or finish a commit that had begun."""
+    return api.clean(dst, **options)

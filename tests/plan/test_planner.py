@@ -1,0 +1,112 @@
+"""Plans, held to the guarantees: exact bytes, legal parts, bounded memory, and each source byte read once."""
+
+import io
+import re
+import zipfile
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from reshard.containers.files import Data, OutputFile
+from reshard.containers.zips import zip_segments
+from reshard.engine.queue import Queue
+from reshard.engine.threads import run_on_threads
+from reshard.engine.worker import Assignment
+from reshard.errors import InputError
+from reshard.plan.planner import plan_files
+from reshard.storage.base import combined_crc, crc32c
+from reshard.storage.local import LocalStore
+from reshard.storage.location import Location
+from reshard.units import GIB, KIB, MIB
+from tests.support.arrays import store_arrays
+
+
+def store_with_parts(folder, least):
+    store = LocalStore(Location.parse(folder))
+    store.min_part_nbytes = least
+    return store
+
+
+def execute(plan, store, budget):
+    """The bytes of each file, and the bytes read."""
+    uploads = {name: store.begin(name, size, "staging") for name, size in plan.sizes.items()}
+    results = []
+    queue = Queue(plan, [], lambda task, result: results.append(result), lambda: None)
+    run_on_threads(queue, Assignment(store.location, uploads, budget), 2)
+    files = {name: store.get(upload.token)[0] for name, upload in uploads.items()}
+    for name, receipts in queue.receipts.items():
+        assert combined_crc((part.crc, part.size) for part in sorted(receipts)) == crc32c(files[name])
+    return files, sum(result.nbytes_read for result in results)
+
+
+def assert_legal_parts(plan, least):
+    for name, size in plan.sizes.items():
+        parts = sorted(part for task in plan.tasks for part in task.parts if part.file == name)
+        assert [part.number for part in parts] == list(range(1, len(parts) + 1))
+        assert parts[0].offset == 0 and parts[-1].offset + parts[-1].size == size
+        assert all(a.offset + a.size == b.offset and a.size >= least for a, b in pairwise(parts))
+
+
+def random_arrays(shapes):
+    return [np.random.default_rng(n).integers(0, 1 << 32, shape, np.uint32) for n, shape in enumerate(shapes)]
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_any_plan_writes_the_right_bytes_in_legal_parts_within_the_budget(tmp_path_factory, data):
+    folder, ranks = tmp_path_factory.mktemp("plan"), data.draw(st.sampled_from([1, 2, 4]))
+    sizes = st.sampled_from([4, 12, 100, 400, 1000])
+    arrays = random_arrays(data.draw(st.lists(st.tuples(sizes, sizes), min_size=1, max_size=6)))
+    ranked = [[] for _ in range(ranks)]
+    for tensor, array in zip(store_arrays(folder, arrays), arrays):
+        how = data.draw(st.sampled_from(["rows", "columns", "copy", "transposed", "first"]))
+        tensor, array = (tensor.transposed(), array.T) if how == "transposed" else (tensor, array)
+        axis = int(how == "columns")
+        parts = zip(tensor.split(axis, ranks), np.split(array, ranks, axis))
+        for held, part in zip(ranked, {"copy": [(tensor, array)] * ranks, "first": [(tensor, array)]}.get(how, parts)):
+            held.append(part)
+    as_zip, late = data.draw(st.booleans()), data.draw(st.integers(0, 1))
+    files = [
+        OutputFile(f"f{rank}", zip_segments({str(n): (b"head", t) for n, (t, _) in enumerate(held)}))
+        if as_zip
+        else OutputFile(f"f{rank}", [b"head", *(Data(t, n >= len(held) - late) for n, (t, _) in enumerate(held))])
+        for rank, held in enumerate(ranked)
+    ]
+    least, budget = (
+        data.draw(st.sampled_from([0, 64 * KIB, 300 * KIB])),
+        data.draw(st.sampled_from([MIB, 8 * MIB, GIB])),
+    )
+    store = store_with_parts(folder, least)
+    try:
+        plan = plan_files(files, store, budget)
+    except InputError as error:
+        budget = int(re.search(r"(\d+)MiB would do", str(error))[1]) * MIB
+        plan = plan_files(files, store, budget)
+    assert plan.peak_memory <= budget
+    assert_legal_parts(plan, least)
+    written, nbytes_read = execute(plan, store, budget)
+    for rank, held in enumerate(ranked):
+        expected = [array.tobytes() for _, array in held]
+        if as_zip:
+            archive = zipfile.ZipFile(io.BytesIO(written[f"f{rank}"]))
+            assert [archive.read(name) for name in archive.namelist()] == [b"head" + data for data in expected]
+        else:
+            assert written[f"f{rank}"] == b"head" + b"".join(expected)
+    assert nbytes_read == pytest.approx(plan.nbytes_read, rel=0.1, abs=4 * KIB)
+    if budget == GIB:
+        assert nbytes_read <= 1.05 * sum(array.nbytes + 3 for array in arrays)
+
+
+@pytest.mark.parametrize(("budget", "passes"), [(256 * MIB, 1), (8 * MIB, 2)])
+def test_siblings_share_one_read_or_the_plan_says_that_they_cannot(tmp_path, budget, passes):
+    [array] = random_arrays([(4096, 2048)])
+    [tensor] = store_arrays(tmp_path, [array])
+    files = [OutputFile(f"f{rank}", [Data(part)]) for rank, part in enumerate(tensor.split(1, 8))]
+    plan = plan_files(files, store := store_with_parts(tmp_path, MIB), budget)
+    written, nbytes_read = execute(plan, store, budget)
+    assert list(written.values()) == [part.tobytes() for part in np.split(array, 8, 1)]
+    assert plan.rereads == (passes > 1)
+    assert nbytes_read == array.nbytes if passes == 1 else nbytes_read > 1.5 * array.nbytes
