@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from math import prod
-from typing import Any
+from types import EllipsisType
 
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
@@ -39,7 +39,7 @@ def within(box: Box, outer: Box) -> Box:
     return tuple([(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, outer)])
 
 
-def slices(box: Box) -> tuple[Any, ...]:
+def slices(box: Box) -> tuple[slice | EllipsisType, ...]:
     """An index that gives a view of the box, even of a scalar."""
     return (*[slice(start, stop) for start, stop in box], ...)
 

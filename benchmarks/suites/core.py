@@ -1,0 +1,68 @@
+"""A Llama-shaped model cut to 8 ranks, on tmpfs and on disk."""
+
+import json
+import shutil
+import statistics
+from collections.abc import Iterator
+
+from benchmarks import models
+from benchmarks.harness import Bench, Row, peer, remove, reshard, speedup, timed
+from reshard.units import MIB, show_size
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    source, out = models.llama(bench.tmpfs / "llama", max(1, round(8 * bench.scale))), bench.tmpfs / "out"
+    size = show_size(models.nbytes_in(source))
+    cut = reshard("convert", source, out, "--tp", 8, "--json")
+    commands = {"ours": cut, "script": peer("split_ranks", source, out, 8), "cp": ["cp", "-r", source, out]}
+    times = bench.compare(commands, lambda: remove(out), 2 * bench.repeats - 1)
+    yield speedup(f"{size} on tmpfs", "load_file, chunk, save_file", times["ours"], times["script"], 3)
+    yield speedup(f"{size} on tmpfs", "cp -r", times["ours"], times["cp"], 1)
+    report = json.loads(times["ours"].stdout)
+    ratio = report["bytes_read"] / report["source_bytes"]
+    yield Row(
+        "bytes read",
+        "the source's size",
+        show_size(report["bytes_read"]),
+        size,
+        f"{ratio:.3f}x",
+        "1.05x at most",
+        ratio <= 1.05,
+    )
+
+    moving: dict[str, list[float]] = {"local": [], "off": []}
+    for _ in range(bench.repeats):
+        for mode, found in moving.items():
+            found.append(json.loads(timed([*cut, "--ray", mode]).stdout)["moving_seconds"])
+            remove(out)
+    ray, threads = map(statistics.median, moving.values())
+    yield Row(
+        "Ray, once started",
+        "threads",
+        f"{ray:.2f} s",
+        f"{threads:.2f} s",
+        f"{ray / threads - 1:+.0%}",
+        "within 15%",
+        ray <= 1.15 * threads,
+    )
+
+    source, out = shutil.move(source, bench.disk / "llama"), bench.disk / "out"
+    copy = ["sh", "-c", 'cp -r "$0" "$1" && sync', source, out]
+    times = bench.compare({"ours": reshard("convert", source, out, "--tp", 8), "cp": copy}, lambda: remove(out))
+    yield speedup(f"{size} on disk", "cp -r and sync", times["ours"], times["cp"], 1)
+    remove(source)
+    yield from _memory(bench)
+
+
+def _memory(bench: Bench) -> Iterator[Row]:
+    out = bench.tmpfs / "out"
+    tiny = models.llama(bench.tmpfs / "tiny", 1, hidden=64, ffn=64, heads=8, vocab=64)
+    idle = timed(reshard("convert", tiny, out, "--tp", 8)).peak_rss
+    for layers in (2, 20):
+        remove(out)
+        source = models.llama(bench.tmpfs / "wide", layers, hidden=2048, ffn=2048, vocab=262144)
+        peak = timed(reshard("convert", source, out, "--tp", 8, "--memory", "256MiB")).peak_rss
+        job = f"--memory 256MiB, 1 GiB tensors, {layers} layers"
+        figures = f"{peak / MIB:.0f} MiB", f"{idle / MIB:.0f} MiB", f"{(peak - idle) / MIB:+.0f} MiB"
+        yield Row(job, "the idle process", *figures, "within the budget", peak - idle <= 256 * MIB)
+        remove(source, out)
