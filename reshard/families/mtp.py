@@ -1,0 +1,30 @@
+"""Multi-token-prediction layers. They are numbered on from the model's own, and count among its `layers`."""
+
+from reshard.families.config import with_text
+from reshard.families.model import Model
+from reshard.families.schema import Settings
+
+# DeepSeek's key for their number, and transformers'.
+MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
+
+
+def mtp_depth(settings: Settings) -> int:
+    return settings.size(*MTP_KEYS, default=0, least=0)
+
+
+def is_mtp(settings: Settings, layer: int) -> bool:
+    return layer >= settings.size("num_hidden_layers")
+
+
+def without_mtp(model: Model) -> Model:
+    """For layouts with no place for these layers: they are listed as dropped, and the config agrees."""
+    if not mtp_depth(model.settings):
+        return model
+    depth = model.settings.size("num_hidden_layers")
+    gone = {slot: None for slot in model.tensors if (slot.layer or 0) >= depth}
+    model.findings.drop(map(model.name_of, gone), "a multi-token-prediction layer")
+    return model.but(
+        tensors={slot: tensor for slot, tensor in model.tensors.items() if slot not in gone},
+        companions={kind: {s: t for s, t in held.items() if s not in gone} for kind, held in model.companions.items()},
+        config=with_text(model.config, {key: 0 for key in MTP_KEYS if model.settings.get(key)}),
+    )
