@@ -1,4 +1,4 @@
-"""GPT-2 and GPT-NeoX."""
+"""GPT-2, GPT-J and GPT-NeoX."""
 
 from collections.abc import Collection
 
@@ -47,6 +47,29 @@ GPT2 = Family(
     prefix="transformer.",
     buffers=("*.attn.bias", "*.attn.masked_bias"),
 )
+GPTJ = Family(
+    "gptj",
+    (
+        Row("embed", "transformer.wte", ("vocab", "hidden"), stage="first"),
+        # The one norm feeds both the attention and the MLP.
+        Row("attn_norm", _H + "ln_1", ("hidden",), bias=True),
+        *(Row(f"attn.{x}", _H + f"attn.{x}_proj", ("heads", "hidden")) for x in "qkv"),
+        Row("attn.o", _H + "attn.out_proj", ("hidden", "heads")),
+        Row("mlp.up", _H + "mlp.fc_in", ("ffn", "hidden"), bias=True),
+        Row("mlp.down", _H + "mlp.fc_out", ("hidden", "ffn"), bias=True),
+        Row("norm", "transformer.ln_f", ("hidden",), bias=True),
+        Row("head", "lm_head", ("vocab", "hidden"), bias=True),
+    ),
+    gpt2_sizes,
+    defaults={
+        "rotary_dim": 64,
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-5,
+        "tie_word_embeddings": False,
+    },
+    prefix="transformer.",
+    buffers=("*.attn.bias", "*.attn.masked_bias", "*.attn.embed_positions"),
+)
 GPT_NEOX = Family(
     "gpt_neox",
     (
@@ -77,4 +100,4 @@ GPT_NEOX = Family(
     adapt=_neox_config,
 )
 
-FAMILIES = (GPT2, GPT_NEOX)
+FAMILIES = (GPT2, GPTJ, GPT_NEOX)
