@@ -19,7 +19,8 @@ from reshard.tensors.tensor import Tensor
 
 MAX_DEPTH = 64
 
-_LEGACY_MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
+# A pickled number. From protocol 4 on, a frame's length stands before it.
+_LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _STORAGE_KINDS = {"Float": "F32", "Double": "F64", "Half": "F16", "BFloat16": "BF16", "Long": "I64", "Int": "I32"}
 _STORAGE_KINDS |= {"Short": "I16", "Char": "I8", "Byte": "U8", "Bool": "BOOL", "ComplexFloat": "C64"}
 _STORAGES = {f"{kind}Storage": dtypes.BY_NAME[name] for kind, name in _STORAGE_KINDS.items()}
@@ -44,7 +45,7 @@ class TorchFile:
     def __init__(self, file: File, window: Window | None = None) -> None:
         self.file, self._window = file, window or Window.of(file)
         self._starts: dict[str, tuple[int, int]] = {}
-        if window is None and (head := self._window.at(0, 64)).startswith(_LEGACY_MAGIC):
+        if window is None and (head := self._window.at(0, 64)).find(_LEGACY_MAGIC) in (2, 11):
             self._zip = None
             self.value = self._read_legacy()
             return
