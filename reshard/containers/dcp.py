@@ -162,16 +162,17 @@ def read_dcp(folder: Folder, combine: Combine = replicas) -> Dcp:
     return Dcp(folder, indexes, combine)
 
 
-def _chunks(box: Box, itemsize: int, axis: int = 0) -> Iterator[Box]:
+def _chunks(box: Box, itemsize: int, stacked_axes: int, axis: int = 0) -> Iterator[Box]:
     """Runs of whole rows of up to `CHUNK_NBYTES`; a longer row is cut likewise."""
     nbytes = boxes.volume(box) * itemsize
-    if nbytes <= CHUNK_NBYTES:
+    if not nbytes or (nbytes <= CHUNK_NBYTES and axis >= stacked_axes):
         yield box
         return
     size = box[axis][1]
-    step = max(1, CHUNK_NBYTES // (nbytes // size))
+    step = 1 if axis < stacked_axes else max(1, CHUNK_NBYTES // (nbytes // size))
     for start in range(0, size, step):
-        yield from _chunks(boxes.with_axis(box, axis, start, min(start + step, size)), itemsize, axis + 1)
+        run = boxes.with_axis(box, axis, start, min(start + step, size))
+        yield from _chunks(run, itemsize, stacked_axes, axis + 1)
 
 
 def _record(name: str, state: Any, module: str = _MODULE) -> Call:
@@ -199,12 +200,16 @@ def dcp_files(
     values: Mapping[str, Any] | None = None,
     max_nbytes: int = 5 * GIB,
     planner_data: Mapping[str, tuple[str, ...]] | None = None,
+    stacked: bool = False,
 ) -> list[OutputFile]:
-    """A checkpoint of whole tensors, and of `values` (anything that `torch_segments` takes) as bytes items."""
+    """A checkpoint of whole tensors, and of `values` (anything that `torch_segments` takes) as bytes items.
+
+    With `stacked`, the axes before a tensor's last two count layers or experts, and no chunk spans two of those.
+    """
     entries: dict[str, Call] = {}
     items: list[tuple[dict[str, Any], Any]] = []
     for key, tensor in tensors.items():
-        cuts = _chunks(boxes.whole(tensor.shape), tensor.dtype.itemsize)
+        cuts = _chunks(boxes.whole(tensor.shape), tensor.dtype.itemsize, tensor.ndim - 2 if stacked else 0)
         chunks = {tuple(start for start, _ in box): tensor.crop(box) for box in cuts}
         entries[key] = _tensor_entry(tensor, chunks)
         items += [({"fqn": key, "offset": _size(at), "index": n}, chunks[at]) for n, at in enumerate(chunks)]
