@@ -1,0 +1,129 @@
+"""vLLM's `sharded_state`: each rank's state dict as the engine holds it before its weight post-processing.
+
+vLLM fills a short tensor's corner with only a warning, so every shape here must be exact.
+"""
+
+import shlex
+import struct
+from collections.abc import Iterator
+from dataclasses import replace
+
+from reshard.containers.safetensors import safetensors_file
+from reshard.errors import InputError
+from reshard.families.config import text_config
+from reshard.families.model import Model
+from reshard.families.schema import EMBED, HEAD
+from reshard.layouts.base import Layout, Named, Output, Parallel, Rank, Target
+from reshard.layouts.formats.hf import shards
+from reshard.layouts.hf_names import hf_rules
+from reshard.layouts.rules import Rule, arrange
+from reshard.layouts.spread import CUTS, Spread, padded
+from reshard.layouts.vllm_keys import KEY_SETS, KeySet, Parts
+from reshard.tensors.dtypes import F32
+from reshard.tensors.sources import Constant
+from reshard.tensors.tensor import Tensor
+
+_FILE = r"model-(rank-\d+|pp-\d+-tp-\d+)-part-\d+\.safetensors"
+_ONE = Tensor.filled(Constant(F32, int.from_bytes(struct.pack(">f", 1.0))), ())
+
+
+def _stages(layers: int, pp: int) -> list[int]:
+    """The layers left over go one each to the stages before the last, from the back."""
+    return [layers // pp + (0 < pp - 1 - stage <= layers % pp) for stage in range(pp)]
+
+
+_SPREAD = Spread({**CUTS, "vocab": padded(lambda tp: 64)}, stages=_stages)
+
+
+def _version(target: Target) -> str:
+    given = target.settings["version"]
+    # A job file's bare 0.30 arrives as 0.3, a release that had no sharded state.
+    version = "0.30" if given == "0.3" else given.removeprefix("v").removesuffix(".0")
+    if version not in KEY_SETS:
+        raise InputError(
+            f"there is no checked key set for vLLM {given}, and names and contents change between releases; "
+            f"--set version= takes {' or '.join(KEY_SETS)}, and --to hf suits every release"
+        )
+    if version == "0.30" and target.parallel.pp > 1:
+        raise InputError("vLLM 0.30 gives every pipeline stage's files the same names; leave --pp out, or target 0.36")
+    if target.parallel.ep not in (1, target.parallel.tp):
+        raise InputError(f"vLLM spreads experts over all tensor ranks or none: --ep is 1 or {target.parallel.tp}")
+    return version
+
+
+def _key_set(model: Model, version: str) -> KeySet:
+    """vLLM picks its model class by the config, so the family alone does not settle the keys."""
+    family = model.need_family("the vllm layout")
+    if (keys := KEY_SETS[version].get(family.name)) is None:
+        others = "".join(f"--set version={other} has one, and " for other in KEY_SETS if family.name in KEY_SETS[other])
+        raise InputError(f"vLLM {version} has no checked key set for {family.name}; {others}vLLM also loads --to hf")
+    found = model.config.get("architectures") or [keys.architecture]
+    model_type = model.config.get("model_type")
+    if found != [keys.architecture] or model_type != family.name or text_config(model.config) is not model.config:
+        raise InputError(
+            f"the config names {found} of type {model_type!r}, and vLLM's keys are checked only for "
+            f"{keys.architecture} of type {family.name!r}; vLLM also loads --to hf"
+        )
+    if not keys.has_head and not model.tied:
+        raise InputError(f"vLLM's {keys.architecture} cannot hold a head that is not tied to the embedding")
+    return keys
+
+
+def _rules(model: Model, keys: KeySet) -> Iterator[Rule]:
+    yield from keys.rules
+    for rule in hf_rules(model.but(prefixes={})):
+        name = rule.name
+        for old, new in keys.renames.items():
+            name = name.replace(old, new)
+        yield replace(rule, name=name, transposed=False)
+
+
+def _shares(model: Model, keys: KeySet, parallel: Parallel) -> Iterator[tuple[Rank, Parts]]:
+    shares = _SPREAD.shares(model.with_head() if keys.has_head else model, parallel)
+    for rank, parts in shares.items():
+        ends = shares[Rank(rank.tp, 0)] | shares[Rank(rank.tp, parallel.pp - 1)]
+        parts = parts | {slot: part for slot, part in ends.items() if slot.role in keys.on_every_stage}
+        if model.tied and HEAD in parts:
+            parts.pop(EMBED, None)
+        yield rank, keys.recut(model, parallel, rank, parts)
+
+
+def _cache_scales(keys: KeySet, parts: Parts) -> Named:
+    """vLLM wants these in every layer, whatever the KV cache's dtype."""
+    modules = {keys.attention.format(layer=slot.layer) for slot in parts if slot.role == "attn.o"}
+    return {f"{module}_{x}_scale": _ONE for module in sorted(modules) for x in ("q", "k", "v", "prob")}
+
+
+def _serve_command(target: Target, version: str) -> str:
+    parallel, folder = target.parallel, target.destination
+    words = ["--load-format", "runai_streamer_sharded" if folder.startswith("s3://") else "sharded_state"]
+    words += ["--tensor-parallel-size", str(parallel.tp)]
+    words += ["--pipeline-parallel-size", str(parallel.pp)] * (parallel.pp > 1)
+    words += ["--enable-expert-parallel"] * (parallel.ep > 1)
+    if folder.startswith("gs://"):
+        return f"vLLM {version}, from a copy or mount DIR of this folder: vllm serve DIR {shlex.join(words)}"
+    return f"vLLM {version}: {shlex.join(['vllm', 'serve', folder, *words])}"
+
+
+def write(model: Model, target: Target) -> Output:
+    version = _version(target)
+    keys = _key_set(model, version)
+    model = model.but(config=model.config | {"architectures": [keys.architecture]})
+    rules, files, states = list(_rules(model, keys)), [], []
+    for rank, parts in _shares(model, keys, target.parallel):
+        groups = list(shards(arrange(model, rules, parts) | _cache_scales(keys, parts), target.max_shard_nbytes))
+        stem = f"model-pp-{rank.pp}-tp-{rank.tp}" if target.parallel.pp > 1 else f"model-rank-{rank.tp}"
+        files += [safetensors_file(f"{stem}-part-{part}.safetensors", group) for part, group in enumerate(groups)]
+        states.append({name: tensor for group in groups for name, tensor in group.items()})
+    return Output(files, states, _serve_command(target, version), model)
+
+
+LAYOUT = Layout(
+    "vllm",
+    (_FILE,),
+    write=write,
+    priority=90,
+    sizes=("tp", "pp", "ep"),
+    settings={"version": next(iter(KEY_SETS))},
+    families=sorted({name for key_sets in KEY_SETS.values() for name in key_sets}),
+)

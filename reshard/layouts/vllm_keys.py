@@ -1,0 +1,130 @@
+"""What each release of vLLM calls a family's tensors in memory. Each entry is checked against that release."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from reshard.families.model import Model
+from reshard.families.parts import LAYER
+from reshard.families.schema import Slot
+from reshard.layouts.base import Parallel, Rank
+from reshard.layouts.rules import Rule
+from reshard.tensors.tensor import Tensor
+
+Parts = dict[Slot, Tensor]
+
+
+@dataclass(frozen=True)
+class KeySet:
+    """A role with no rule here keeps its Hugging Face name, after `renames`. Every matrix is [out, in]."""
+
+    architecture: str
+    rules: Sequence[Rule] = ()
+    renames: Mapping[str, str] = field(default_factory=dict)
+    # The module that holds a layer's KV-cache scales.
+    attention: str = LAYER + "self_attn.attn."
+    # The roles outside the layers that every pipeline stage builds.
+    on_every_stage: Sequence[str] = ()
+    # Whether there is a head module at all. Without one, the model must be tied.
+    has_head: bool = True
+    # Changes a rank's parts, where they are not what the usual cuts give.
+    recut: Callable[[Model, Parallel, Rank, Parts], Parts] = lambda model, parallel, rank, parts: parts
+
+
+def _qkv(module: str) -> Rule:
+    return Rule(module + ".{param}", ("attn.q", "attn.k", "attn.v"))
+
+
+def _mlp(role: str, module: str) -> tuple[Rule, ...]:
+    return (
+        Rule(module + "gate_up_proj.{param}", (f"{role}.gate", f"{role}.up")),
+        Rule(module + "down_proj.{param}", f"{role}.down"),
+    )
+
+
+def _routed(experts: str) -> tuple[Rule, ...]:
+    return (
+        Rule(experts + "routed_experts.w13_{param}", ("expert.gate", "expert.up")),
+        Rule(experts + "routed_experts.w2_{param}", "expert.down"),
+    )
+
+
+def _gate_up_as_one(model: Model, parallel: Parallel, rank: Rank, parts: Parts) -> Parts:
+    """The Transformers backend cuts Phi-3's [gate; up] as one matrix: at tp 2, rank 0 has all of gate."""
+    width = model.sizes["ffn"].size
+    edges = [2 * width * edge // parallel.tp for edge in (rank.tp, rank.tp + 1)]
+    starts = {"mlp.gate": 0, "mlp.up": width}
+    return parts | {
+        slot: model.tensors[slot].narrow(0, *(min(max(edge - starts[slot.role], 0), width) for edge in edges))
+        for slot in parts
+        if slot.role in starts
+    }
+
+
+# Of several names for one module, vLLM expects the first in string order. That explains the odd ones below.
+_EXPERTS = LAYER + "mlp.experts."
+_SHARED = _EXPERTS + "_shared_experts._layer."
+_MLA = LAYER + "self_attn.mla_attn."
+_DENSE = (_qkv(LAYER + "self_attn.qkv_proj"), *_mlp("mlp", LAYER + "mlp."))
+_ROUTER = Rule(_EXPERTS + "gate.weight", "router")
+_ENDS = ("embed", "norm", "head")
+
+_DEEPSEEK = KeySet(
+    "DeepseekV3ForCausalLM",
+    (
+        Rule(LAYER + "self_attn.fused_qkv_a_proj.weight", ("attn.q_a", "attn.kv_a")),
+        Rule(_MLA + "q_a_layernorm.weight", "attn.q_a_norm"),
+        Rule(_MLA + "q_b_proj.weight", "attn.q_b"),
+        Rule(_MLA + "q_proj.weight", "attn.q"),
+        Rule(_MLA + "o_proj.weight", "attn.o"),
+        _ROUTER,
+        Rule(_EXPERTS + "gate.e_score_correction_bias", "router_bias"),
+        *_mlp("mlp", LAYER + "mlp."),
+        *_mlp("shared", _SHARED),
+        *_routed(_EXPERTS),
+    ),
+    attention=_MLA + "mla_attn.",
+)
+
+_V30 = {
+    "llama": KeySet("LlamaForCausalLM", _DENSE),
+    "mistral": KeySet("MistralForCausalLM", _DENSE),
+    "qwen2": KeySet("Qwen2ForCausalLM", _DENSE),
+    "qwen3": KeySet("Qwen3ForCausalLM", _DENSE),
+    "gemma2": KeySet("Gemma2ForCausalLM", _DENSE, on_every_stage=_ENDS, has_head=False),
+    "gemma3_text": KeySet("Gemma3ForCausalLM", _DENSE, on_every_stage=_ENDS),
+    "phi3": KeySet("Phi3ForCausalLM", _DENSE),
+    "gpt2": KeySet("GPT2LMHeadModel", attention="transformer.h.{layer}.attn.attn."),
+    "gpt_neox": KeySet(
+        "GPTNeoXForCausalLM",
+        (_qkv("gpt_neox.layers.{layer}.attention.query_key_value"),),
+        attention="gpt_neox.layers.{layer}.attention.attn.",
+    ),
+    "mixtral": KeySet("MixtralForCausalLM", (*_DENSE, *_routed(LAYER + "block_sparse_moe.experts."))),
+    "qwen2_moe": KeySet(
+        "Qwen2MoeForCausalLM",
+        (*_DENSE, *_routed(_EXPERTS), *_mlp("shared", _SHARED), Rule(_SHARED + "expert_gate.weight", "shared_gate")),
+    ),
+    "qwen3_moe": KeySet("Qwen3MoeForCausalLM", (*_DENSE, *_routed(_EXPERTS), _ROUTER)),
+    "deepseek_v3": _DEEPSEEK,
+}
+_V36 = _V30 | {
+    "phi3": replace(_V30["phi3"], recut=_gate_up_as_one),
+    "gpt_neox": KeySet(
+        "GPTNeoXForCausalLM",
+        renames={"gpt_neox.": "model.", "embed_out.": "lm_head."},
+        attention=LAYER + "attention.attn.",
+    ),
+    "qwen2_moe": KeySet(
+        "Qwen2MoeForCausalLM",
+        (
+            *_DENSE,
+            *_routed(_EXPERTS),
+            _ROUTER,
+            *_mlp("shared", _SHARED + "shared_experts."),
+            Rule(_SHARED + "gate.weight", "shared_gate"),
+        ),
+    ),
+}
+
+# By release, newest first, and then by family.
+KEY_SETS: Mapping[str, Mapping[str, KeySet]] = {"0.36": _V36, "0.30": _V30}
