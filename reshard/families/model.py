@@ -46,6 +46,8 @@ class Model:
     side_files: Mapping[str, File | bytes] = field(default_factory=dict)
     # The source's parallel sizes, where it records them.
     parallel: Mapping[str, int] = field(default_factory=dict)
+    # Why it cannot be written without `--dtype`, if it cannot.
+    needs_dtype: str = ""
     findings: Findings = field(default_factory=Findings)
 
     def but(self, **changes: Any) -> "Model":
@@ -61,7 +63,9 @@ class Model:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings(text_config(self.config), self.family.defaults if self.family else {})
+        # The head belongs to a wrapper, so the wrapper's word on tying comes first.
+        outer = {key: self.config[key] for key in ["tie_word_embeddings"] if self.config.get(key) is not None}
+        return Settings(text_config(self.config) | outer, self.family.defaults if self.family else {})
 
     @cached_property
     def sizes(self) -> Mapping[str, Axis]:
