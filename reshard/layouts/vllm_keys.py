@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from reshard.families.model import Model
 from reshard.families.parts import LAYER
@@ -24,8 +25,14 @@ class KeySet:
     attention: str = LAYER + "self_attn.attn."
     # The roles outside the layers that every pipeline stage builds.
     on_every_stage: Sequence[str] = ()
-    # Whether there is a head module at all. Without one, the model must be tied.
-    has_head: bool = True
+    # What a tied config does: the head shares the embedding's memory, vLLM builds no head, or it ignores the tie.
+    tying: Literal["shared", "headless", "ignored"] = "shared"
+    # Whether its block-FP8 keys are checked too.
+    fp8: bool = True
+    # Switches of the config that vLLM's class does not read, and whether it takes each to be on.
+    assumes: Mapping[str, bool] = field(default_factory=dict)
+    # Config keys for which vLLM has other defaults than transformers, so that they must be written out.
+    spelt_out: Sequence[str] = ()
     # Changes a rank's parts, where they are not what the usual cuts give.
     recut: Callable[[Model, Parallel, Rank, Parts], Parts] = lambda model, parallel, rank, parts: parts
 
@@ -60,13 +67,19 @@ def _gate_up_as_one(model: Model, parallel: Parallel, rank: Rank, parts: Parts) 
     }
 
 
+def _down_bias_once(model: Model, parallel: Parallel, rank: Rank, parts: Parts) -> Parts:
+    """Each slice of an expert adds its bias before the ranks' outputs are summed, so only the first holds it."""
+    later = [slot for slot in parts if slot.role == "experts.down_bias" and rank.tp >= parallel.ep]
+    return parts | {slot: Tensor.zeros(parts[slot].dtype, parts[slot].shape) for slot in later}
+
+
 # Of several names for one module, vLLM expects the first in string order. That explains the odd ones below.
 _EXPERTS = LAYER + "mlp.experts."
 _SHARED = _EXPERTS + "_shared_experts._layer."
 _MLA = LAYER + "self_attn.mla_attn."
 _DENSE = (_qkv(LAYER + "self_attn.qkv_proj"), *_mlp("mlp", LAYER + "mlp."))
 _ROUTER = Rule(_EXPERTS + "gate.weight", "router")
-_ENDS = ("embed", "norm", "head")
+_ENDS = ("embed", "positions", "norm", "head")
 
 _DEEPSEEK = KeySet(
     "DeepseekV3ForCausalLM",
@@ -83,6 +96,24 @@ _DEEPSEEK = KeySet(
         *_routed(_EXPERTS),
     ),
     attention=_MLA + "mla_attn.",
+    tying="ignored",
+    assumes={"attention_bias": False, "mlp_bias": False},
+    spelt_out=("topk_method", "scoring_func"),
+)
+_GPT_OSS = KeySet(
+    "GptOssForCausalLM",
+    (
+        _qkv(LAYER + "attn.qkv_proj"),
+        Rule(_EXPERTS + "routed_experts.w13_weight", "experts.gate_up"),
+        Rule(_EXPERTS + "routed_experts.w13_bias", "experts.gate_up_bias"),
+        Rule(_EXPERTS + "routed_experts.w2_weight", "experts.down"),
+        Rule(_EXPERTS + "routed_experts.w2_bias", "experts.down_bias"),
+    ),
+    renames={"embed_tokens": "embedding", "self_attn": "attn"},
+    attention=LAYER + "attn.attn.",
+    tying="ignored",
+    fp8=False,
+    recut=_down_bias_once,
 )
 
 _V30 = {
@@ -90,29 +121,43 @@ _V30 = {
     "mistral": KeySet("MistralForCausalLM", _DENSE),
     "qwen2": KeySet("Qwen2ForCausalLM", _DENSE),
     "qwen3": KeySet("Qwen3ForCausalLM", _DENSE),
-    "gemma2": KeySet("Gemma2ForCausalLM", _DENSE, on_every_stage=_ENDS, has_head=False),
-    "gemma3_text": KeySet("Gemma3ForCausalLM", _DENSE, on_every_stage=_ENDS),
+    "gemma2": KeySet("Gemma2ForCausalLM", _DENSE, on_every_stage=_ENDS, tying="headless"),
+    "gemma3_text": KeySet("Gemma3ForCausalLM", _DENSE),
     "phi3": KeySet("Phi3ForCausalLM", _DENSE),
-    "gpt2": KeySet("GPT2LMHeadModel", attention="transformer.h.{layer}.attn.attn."),
+    "gpt2": KeySet("GPT2LMHeadModel", attention="transformer.h.{layer}.attn.attn.", on_every_stage=_ENDS, fp8=False),
+    "gptj": KeySet(
+        "GPTJForCausalLM",
+        (_qkv("transformer.h.{layer}.attn.qkv_proj"),),
+        attention="transformer.h.{layer}.attn.attn.",
+        tying="ignored",
+        fp8=False,
+    ),
     "gpt_neox": KeySet(
         "GPTNeoXForCausalLM",
         (_qkv("gpt_neox.layers.{layer}.attention.query_key_value"),),
         attention="gpt_neox.layers.{layer}.attention.attn.",
+        fp8=False,
     ),
-    "mixtral": KeySet("MixtralForCausalLM", (*_DENSE, *_routed(LAYER + "block_sparse_moe.experts."))),
+    "mixtral": KeySet(
+        "MixtralForCausalLM", (*_DENSE, *_routed(LAYER + "block_sparse_moe.experts.")), on_every_stage=_ENDS
+    ),
     "qwen2_moe": KeySet(
         "Qwen2MoeForCausalLM",
         (*_DENSE, *_routed(_EXPERTS), *_mlp("shared", _SHARED), Rule(_SHARED + "expert_gate.weight", "shared_gate")),
     ),
     "qwen3_moe": KeySet("Qwen3MoeForCausalLM", (*_DENSE, *_routed(_EXPERTS), _ROUTER)),
+    "deepseek_v2": replace(_DEEPSEEK, architecture="DeepseekV2ForCausalLM"),
     "deepseek_v3": _DEEPSEEK,
+    "gpt_oss": _GPT_OSS,
 }
-_V36 = _V30 | {
+# 0.36 refuses even the GPT-J files that it saves itself.
+_V36 = {name: keys for name, keys in _V30.items() if name != "gptj"} | {
     "phi3": replace(_V30["phi3"], recut=_gate_up_as_one),
     "gpt_neox": KeySet(
         "GPTNeoXForCausalLM",
         renames={"gpt_neox.": "model.", "embed_out.": "lm_head."},
         attention=LAYER + "attention.attn.",
+        fp8=False,
     ),
     "qwen2_moe": KeySet(
         "Qwen2MoeForCausalLM",

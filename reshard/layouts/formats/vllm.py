@@ -4,7 +4,6 @@ vLLM fills a short tensor's corner with only a warning, so every shape here must
 """
 
 import shlex
-import struct
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,19 +11,23 @@ from reshard.containers.safetensors import safetensors_file
 from reshard.errors import InputError
 from reshard.families.config import text_config
 from reshard.families.model import Model
+from reshard.families.mtp import without_mtp
 from reshard.families.schema import EMBED, HEAD
 from reshard.layouts.base import Layout, Named, Output, Parallel, Rank, Target
 from reshard.layouts.formats.hf import shards
 from reshard.layouts.hf_names import hf_rules
 from reshard.layouts.rules import Rule, arrange
 from reshard.layouts.spread import CUTS, Spread, padded
+from reshard.layouts.vllm_dtypes import as_vllm_holds
 from reshard.layouts.vllm_keys import KEY_SETS, KeySet, Parts
-from reshard.tensors.dtypes import F32
+from reshard.tensors.dtypes import BF16, F16, F32, DType
+from reshard.tensors.quantised import is_scaled
 from reshard.tensors.sources import Constant
 from reshard.tensors.tensor import Tensor
 
 _FILE = r"model-(rank-\d+|pp-\d+-tp-\d+)-part-\d+\.safetensors"
-_ONE = Tensor.filled(Constant(F32, int.from_bytes(struct.pack(">f", 1.0))), ())
+_ONE = Tensor.filled(Constant(F32, 0x3F80_0000), ())
+_MINUS_ONE = {dtype: Tensor.filled(Constant(dtype, bits), ()) for dtype, bits in {BF16: 0xBF80, F16: 0xBC00}.items()}
 
 
 def _stages(layers: int, pp: int) -> list[int]:
@@ -59,18 +62,27 @@ def _key_set(model: Model, version: str) -> KeySet:
         raise InputError(f"vLLM {version} has no checked key set for {family.name}; {others}vLLM also loads --to hf")
     found = model.config.get("architectures") or [keys.architecture]
     model_type = model.config.get("model_type")
-    if found != [keys.architecture] or model_type != family.name or text_config(model.config) is not model.config:
+    if (
+        found != [keys.architecture]
+        or model_type not in (family.name, *family.model_types)
+        or text_config(model.config) is not model.config
+    ):
         raise InputError(
             f"the config names {found} of type {model_type!r}, and vLLM's keys are checked only for "
             f"{keys.architecture} of type {family.name!r}; vLLM also loads --to hf"
         )
-    if not keys.has_head and not model.tied:
+    if keys.tying == "headless" and not model.tied:
         raise InputError(f"vLLM's {keys.architecture} cannot hold a head that is not tied to the embedding")
+    for switch, on in keys.assumes.items():
+        if bool(model.settings.get(switch)) != on:
+            raise InputError(f"vLLM {version} cannot build {keys.architecture} with {switch} {'off' if on else 'on'}")
     return keys
 
 
 def _rules(model: Model, keys: KeySet) -> Iterator[Rule]:
-    yield from keys.rules
+    """A rule for roles that the model lacks is left out: without q_a, DeepSeek's kv_a is not fused."""
+    roles = {slot.role for slot in model.tensors}
+    yield from (rule for rule in keys.rules if isinstance(rule.roles, str) or roles.issuperset(rule.roles))
     for rule in hf_rules(model.but(prefixes={})):
         name = rule.name
         for old, new in keys.renames.items():
@@ -79,27 +91,35 @@ def _rules(model: Model, keys: KeySet) -> Iterator[Rule]:
 
 
 def _shares(model: Model, keys: KeySet, parallel: Parallel) -> Iterator[tuple[Rank, Parts]]:
-    shares = _SPREAD.shares(model.with_head() if keys.has_head else model, parallel)
+    shares = _SPREAD.shares(model if keys.tying == "headless" else model.with_head(), parallel)
     for rank, parts in shares.items():
         ends = shares[Rank(rank.tp, 0)] | shares[Rank(rank.tp, parallel.pp - 1)]
         parts = parts | {slot: part for slot, part in ends.items() if slot.role in keys.on_every_stage}
-        if model.tied and HEAD in parts:
+        if model.tied and HEAD in parts and keys.tying == "shared":
             parts.pop(EMBED, None)
         yield rank, keys.recut(model, parallel, rank, parts)
 
 
-def _cache_scales(keys: KeySet, parts: Parts) -> Named:
-    """vLLM wants these in every layer, whatever the KV cache's dtype."""
-    modules = {keys.attention.format(layer=slot.layer) for slot in parts if slot.role == "attn.o"}
-    return {f"{module}_{x}_scale": _ONE for module in sorted(modules) for x in ("q", "k", "v", "prob")}
+def _cache_scales(keys: KeySet, parts: Parts, dtype: DType, quantised: bool) -> Named:
+    """vLLM wants these in every layer, whatever the KV cache's dtype. An FP8 model adds four, where -1 means unset."""
+    values = {"_": _ONE} | ({"": _MINUS_ONE[dtype]} if quantised else {})
+    return {
+        f"{keys.attention.format(layer=slot.layer)}{mark}{x}_scale": value
+        for slot in parts
+        if (slot.role, slot.param) == ("attn.o", "weight")
+        for mark, value in values.items()
+        for x in ("q", "k", "v", "prob")
+    }
 
 
-def _serve_command(target: Target, version: str) -> str:
+def _serve_command(target: Target, version: str, dtype: DType) -> str:
     parallel, folder = target.parallel, target.destination
     words = ["--load-format", "runai_streamer_sharded" if folder.startswith("s3://") else "sharded_state"]
     words += ["--tensor-parallel-size", str(parallel.tp)]
     words += ["--pipeline-parallel-size", str(parallel.pp)] * (parallel.pp > 1)
     words += ["--enable-expert-parallel"] * (parallel.ep > 1)
+    # vLLM would otherwise serve F32 weights in 16 bits.
+    words += ["--dtype", "float32"] * (dtype == F32)
     if folder.startswith("gs://"):
         return f"vLLM {version}, from a copy or mount DIR of this folder: vllm serve DIR {shlex.join(words)}"
     return f"vLLM {version}: {shlex.join(['vllm', 'serve', folder, *words])}"
@@ -108,14 +128,17 @@ def _serve_command(target: Target, version: str) -> str:
 def write(model: Model, target: Target) -> Output:
     version = _version(target)
     keys = _key_set(model, version)
-    model = model.but(config=model.config | {"architectures": [keys.architecture]})
+    spelt_out = {key: model.settings.get(key) for key in keys.spelt_out} | {"architectures": [keys.architecture]}
+    model = as_vllm_holds(without_mtp(model.but(config=model.config | spelt_out)), keys)
+    dtype, quantised = model.tensors[EMBED].dtype, any(map(is_scaled, model.tensors.values()))
     rules, files, states = list(_rules(model, keys)), [], []
     for rank, parts in _shares(model, keys, target.parallel):
-        groups = list(shards(arrange(model, rules, parts) | _cache_scales(keys, parts), target.max_shard_nbytes))
+        named = arrange(model, rules, parts) | _cache_scales(keys, parts, dtype, quantised)
+        groups = list(shards(named, target.max_shard_nbytes))
         stem = f"model-pp-{rank.pp}-tp-{rank.tp}" if target.parallel.pp > 1 else f"model-rank-{rank.tp}"
         files += [safetensors_file(f"{stem}-part-{part}.safetensors", group) for part, group in enumerate(groups)]
         states.append({name: tensor for group in groups for name, tensor in group.items()})
-    return Output(files, states, _serve_command(target, version), model)
+    return Output(files, states, _serve_command(target, version, dtype), model)
 
 
 LAYOUT = Layout(
