@@ -90,4 +90,37 @@ QWEN3_MOE = Family(
     adapt=_qwen_config,
 )
 
-FAMILIES = (MIXTRAL, QWEN2_MOE, QWEN3_MOE)
+
+def _deepseek_sizes(settings: Settings) -> dict[str, Axis]:
+    sizes = _sizes(settings)
+    shared = settings.size("n_shared_experts", default=0, least=0)
+    return sizes | {"shared_ffn": Axis("ffn", shared * sizes["expert_ffn"].count)}
+
+
+def _deepseek_sparse(settings: Settings, layer: int) -> bool:
+    first, step = settings.size("first_k_dense_replace", default=0, least=0), settings.size("moe_layer_freq", default=1)
+    return layer >= first and layer % step == 0
+
+
+def _deepseek_shared(settings: Settings, layer: int) -> bool:
+    return _deepseek_sparse(settings, layer) and bool(settings.get("n_shared_experts"))
+
+
+# The first DeepSeekMoE, which has none of the later models' latent attention.
+DEEPSEEK_MOE = Family(
+    "deepseek_moe",
+    (
+        *ENDS,
+        *NORMS,
+        *attention("attention_bias", "attention_bias"),
+        *gated_mlp(when=lambda settings, layer: not _deepseek_sparse(settings, layer)),
+        Row("router", LAYER + "mlp.gate", ("experts", "hidden"), when=_deepseek_sparse),
+        *gated_mlp("expert", "mlp.experts.{expert}", "expert_ffn", when=_deepseek_sparse),
+        *gated_mlp("shared", "mlp.shared_experts", "shared_ffn", when=_deepseek_shared),
+    ),
+    _deepseek_sizes,
+    model_types=("deepseek",),
+    buffers=ROTARY_BUFFERS,
+)
+
+FAMILIES = (MIXTRAL, QWEN2_MOE, QWEN3_MOE, DEEPSEEK_MOE)

@@ -1,0 +1,1 @@
+"""Dense models to a mixture of experts."""
