@@ -23,6 +23,10 @@ class DoesNotFitError(InputError):
     """The model cannot be cut at the parallel sizes that were asked for."""
 
 
+class OccupiedError(InputError):
+    """The destination holds another checkpoint or job, which only `overwrite` replaces."""
+
+
 class RunError(ReshardError):
     """The job failed while running, and nothing was published."""
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from reshard.errors import InputError, suggestion
+from reshard.storage.location import refuse_secrets
 from reshard.tensors.dtypes import parse_dtype
 from reshard.units import GIB, parse_duration, parse_size
 
@@ -41,11 +42,14 @@ def _flags(value: Any) -> Any:
     pairs = _pairs(value)
     if not isinstance(pairs, Mapping):
         return pairs
+    refuse_secrets({str(key): item for key, item in pairs.items()})
     return {key: {"true": True, "false": False}.get(str(item).lower(), item) for key, item in pairs.items()}
 
 
 def _path(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str | os.PathLike | None):
+        raise ValueError("expected a path or a URL")
+    return None if value is None else os.fspath(value)
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -56,8 +60,11 @@ def _not_a_flag(value: Any) -> Any:
 
 Path = Annotated[Any, BeforeValidator(_path), Field(json_schema_extra={"type": "string"})]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_RANKS)]
-Size = Annotated[int | str, _from_text(parse_size), BeforeValidator(_not_a_flag)]
-Duration = Annotated[float | str, _from_text(parse_duration), BeforeValidator(_not_a_flag)]
+# Both are numbers once checked.
+Size = Annotated[int | str, BeforeValidator(lambda value: parse_size(str(value)))]
+Duration = Annotated[
+    float | str, BeforeValidator(lambda value: value if type(value) is float else parse_duration(str(value)))
+]
 Globs = Annotated[list[str], _from_text(lambda text: [text])]
 StorageOptions = Annotated[dict[str, str | bool | int | float], BeforeValidator(_flags)]
 
@@ -158,6 +165,24 @@ class Retention(Strict):
 
 class ExportOptions(Retention, Options):
     """Everything that `export` takes."""
+
+
+class Overrides(Running):
+    """What `run` takes besides the job file."""
+
+    overwrite: bool = Storing.model_fields["overwrite"]  # type: ignore[assignment]
+
+
+class Submitting(Strict):
+    """What `submit` takes besides the command."""
+
+    address: Annotated[str, Field(min_length=1)] = _option(
+        ..., "URL", "The cluster's dashboard, such as http://head:8265."
+    )
+    no_wait: bool = _option(False, None, "Return once the job is submitted.")
+    install: bool = _option(
+        False, None, "Have pip install reshard's dependencies, but for Ray and torch, on the cluster."
+    )
 
 
 class Checking(Strict):

@@ -14,7 +14,7 @@ _DURATION_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 def _quantity(text: str, units: dict[str, int], example: str) -> float:
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
-    if not match or match[2] not in units:
+    if not match or match[2] not in units or not float(match[1]):
         raise ValueError(f"{text!r} is not {example}")
     return float(match[1]) * units[match[2]]
 

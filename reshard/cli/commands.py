@@ -1,12 +1,14 @@
 """The commands."""
 
+import json
+import os
 from typing import Annotated, Any
 
 import typer
 
 from reshard import api
 from reshard.cli.flags import app, command
-from reshard.options import Checking, Comparing, Options, Reading
+from reshard.options import Checking, Comparing, ExportOptions, Options, Overrides, Reading, Submitting
 from reshard.version import __version__
 
 Source = Annotated[str, typer.Argument(metavar="SRC", help="A folder or weights file: a path, s3://, gs://, hf://...")]
@@ -56,3 +58,33 @@ def diff(
 def clean(dst: Destination, **options: Any) -> object:
     """Cancel an unfinished job and remove its leftovers, or finish a commit that had begun."""
     return api.clean(dst, **options)
+
+
+@command(ExportOptions)
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A training run: a folder of step folders.")],
+    dst_root: Annotated[str, typer.Argument(metavar="DST_ROOT", help="The folder that gets step-<N>/ and LATEST.")],
+    **options: Any,
+) -> object:
+    """Convert the newest complete step of a training run, then point DST_ROOT/LATEST at it."""
+    return api.export(run, dst_root, **options)
+
+
+@command(Overrides)
+def run(job_file: Annotated[str, typer.Argument(metavar="JOB.yaml")], **options: Any) -> object:
+    """Run a job file: one source, one or several outputs. Flags take precedence over its keys."""
+    return api.run(job_file, **options)
+
+
+@command(Submitting, context_settings={"ignore_unknown_options": True})
+def submit(arguments: Annotated[list[str], typer.Argument(metavar="COMMAND ARGS...")], **options: Any) -> object:
+    """Run another command as a Ray job on a cluster, follow its progress, and exit with its status."""
+    return api.submit(arguments, **{"address": os.environ.get("RAY_API_SERVER_ADDRESS", ""), **options})
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of job files, for editors."""
+    from reshard.service.job_file import JobFile
+
+    print(json.dumps(JobFile.model_json_schema(), indent=1))

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ import typer
 
 from reshard.cli.render import render
 from reshard.errors import ReshardError
+from reshard.service.reports import RESULT_MARK, SUBMITTED
 from reshard.storage.location import without_secrets
 
 INTERRUPTED = 130
@@ -60,24 +62,31 @@ def _finite(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def finish(call: Callable[[], Any], as_json: bool) -> None:
-    """Run a command, print its report, and exit."""
+def _outcome(call: Callable[[], Any]) -> tuple[int, str, dict[str, Any]]:
+    """A command's exit status, its text and its report."""
     handler, log = _Stderr(), logging.getLogger("reshard")
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
     log.propagate = False
     try:
         report = call()
-    except (ReshardError, KeyboardInterrupt) as error:
-        handler.end_bar()
-        failed = isinstance(error, ReshardError)
-        message = without_secrets(str(error)) if failed else "interrupted; the same command finishes the job"
-        print(f"error: {message}", file=sys.stderr)
-        if as_json:
-            print(json.dumps({**(getattr(error, "report", None) or {}), "status": "failed", "error": message}))
-        raise typer.Exit(getattr(error, "exit_code", INTERRUPTED)) from None
+        return getattr(report, "exit_code", 0), render(report), _finite(report.as_dict())
+    except ReshardError as error:
+        status, message, figures = error.exit_code, without_secrets(str(error)), error.report or {}
+    except KeyboardInterrupt:
+        status, message, figures = INTERRUPTED, "interrupted; the same command finishes the job", {}
     finally:
         handler.end_bar()
         log.removeHandler(handler)
-    print(json.dumps(_finite(report.as_dict())) if as_json else render(report))
-    raise typer.Exit(1 if getattr(report, "status", "") in ("damaged", "different") else 0)
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    return status, "", {**figures, "status": "failed", "error": message}
+
+
+def finish(call: Callable[[], Any], as_json: bool) -> None:
+    """Run a command, print its result, and exit."""
+    status, text, report = _outcome(call)
+    if SUBMITTED in os.environ:
+        print(RESULT_MARK + json.dumps({"exit_code": status, "text": text, "report": report}))
+    elif as_json or text:
+        print(json.dumps(report) if as_json else text)
+    raise typer.Exit(status)

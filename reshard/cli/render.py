@@ -2,7 +2,7 @@
 
 from functools import singledispatch
 
-from reshard.service.reports import Cleaning, Comparison, Inspection, Report, Verification
+from reshard.service.reports import Cleaning, Comparison, Inspection, JobReport, Report, Submission, Verification
 from reshard.units import show_size
 
 
@@ -25,6 +25,16 @@ def _(report: Report) -> str:
             f"{report.stages} stages on {workers}, at most {show_size(report.peak_task_memory)} a task. Nothing was written."
         )
     return f"{step}Done in {report.seconds:.1f} s on {workers}: read {read}, wrote {written} to {report.destination}{pruned}"
+
+
+@render.register
+def _(report: JobReport) -> str:
+    return "\n".join(map(render, report.outputs))
+
+
+@render.register
+def _(report: Submission) -> str:
+    return report.text
 
 
 @render.register

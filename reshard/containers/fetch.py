@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Executor, wait
+from concurrent.futures import Executor, as_completed
 from typing import TypeVar
 
 import numpy as np
@@ -55,11 +55,11 @@ class Fetcher:
             return
         futures = [self.pool.submit(call, item) for item in items]
         try:
-            self.nbytes_read += sum(future.result() for future in futures)
-        finally:
-            for future in futures:
-                future.cancel()
-            wait([future for future in futures if not future.cancelled()])
+            self.nbytes_read += sum(future.result() for future in as_completed(futures))
+        except BaseException:
+            # Requests that are still in flight keep the old buffer to themselves.
+            self.empty_cache()
+            raise
 
     def load(self, wanted: Iterable[Need]) -> None:
         self.release()

@@ -14,6 +14,7 @@ from reshard.errors import InputError, RunError
 from reshard.storage.location import without_secrets
 from reshard.units import MIB
 
+PACKAGE = str(Path(__file__).parents[1])
 _CONNECT_TIMEOUT_S = 10
 # Ray reads its token once, so every embedded Ray of this process gets the same.
 _TOKEN = secrets.token_hex(32)
@@ -30,7 +31,7 @@ def _in_ray_job() -> bool:
 
 
 @contextmanager
-def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+def environment(changes: Mapping[str, str]) -> Iterator[None]:
     before = {key: os.environ.get(key) for key in changes}
     os.environ.update(changes)
     try:
@@ -62,7 +63,7 @@ def connected(mode: str, cpus: int) -> Iterator[None]:
         }
     with ExitStack() as stack:
         if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
-            stack.enter_context(_environment(settings))
+            stack.enter_context(environment(settings))
             import ray
 
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="rs", dir="/tmp", ignore_cleanup_errors=True))
@@ -80,7 +81,7 @@ def _start_embedded(home: str, cpus: int) -> None:
     # Without this file in the home folder, Ray probes the clouds' metadata addresses, even with usage stats off.
     Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     real_home = os.path.expanduser("~")
-    with _environment({"HOME": home, "RAY_TMPDIR": home}):
+    with environment({"HOME": home, "RAY_TMPDIR": home}):
         ray.init(
             address="local",
             num_cpus=cpus,
@@ -104,9 +105,7 @@ def _join(address: str) -> None:
     if address != "auto":
         require_reachable(address, host.rpartition("/")[2].strip("[]"), int(port))
     # Workers run the driver's own copy of the package. A Ray job has brought it already.
-    runtime_env = (
-        None if _in_ray_job() else {"py_modules": [str(Path(__file__).parents[1])], "excludes": ["__pycache__"]}
-    )
+    runtime_env = None if _in_ray_job() else {"py_modules": [PACKAGE], "excludes": ["__pycache__"]}
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, runtime_env=runtime_env)
     except Exception as error:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reshard.engine.commit import look_up
 from reshard.engine.manifest import MANIFEST, Job, Manifest, read_manifest
 from reshard.engine.record import GUARD
-from reshard.errors import InputError, listed
+from reshard.errors import InputError, OccupiedError, listed
 from reshard.storage.base import STAGING, File, WritableStore
 from reshard.storage.folder import Folder
 from reshard.storage.location import Location
@@ -47,10 +47,10 @@ def survey(store: WritableStore, names: Sequence[str], recognise: Recogniser) ->
 def refuse_occupied(store: WritableStore, contents: Contents, job: Job) -> None:
     where = store.location.shown
     if contents.manifest is None:
-        raise InputError(
+        raise OccupiedError(
             f"{where} holds another checkpoint, or files that this job writes; --overwrite replaces:{listed(contents.names, 6)}"
         )
-    raise InputError(
+    raise OccupiedError(
         f"{where} holds the output of {other_job(contents.manifest.options, job)}; --overwrite replaces it"
     )
 

@@ -21,7 +21,7 @@ from reshard.engine.destination import (
 from reshard.engine.manifest import MANIFEST, Job, digest, read_manifest
 from reshard.engine.record import GUARD, Held, Record
 from reshard.engine.verify import damaged_files
-from reshard.errors import InputError, RunError
+from reshard.errors import InputError, OccupiedError, RunError
 from reshard.plan.planner import plan_files
 from reshard.plan.tasks import Plan
 from reshard.storage.base import ConflictError, Receipt, UploadGoneError, WritableStore, combined_crc
@@ -85,7 +85,7 @@ class Transaction:
 
     def _refuse_rival(self, rival: Record) -> None:
         if rival.options != self.job.options and not self.overwrite:
-            raise InputError(
+            raise OccupiedError(
                 f"{self.store.location.shown} is being written by {other_job(rival.options, self.job)}; "
                 "--overwrite or `reshard clean` cancels that"
             )

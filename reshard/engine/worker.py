@@ -3,7 +3,7 @@
 import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -82,17 +82,17 @@ class Worker:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
         self.store = open_writable(assignment.destination)
+        self._stopped = threading.Event()
         # Requests wait in order, so early tasks finish their reads first, and reading overlaps uploading.
-        self._reads = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, thread_name_prefix="reshard-read")
-        self._uploads = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, thread_name_prefix="reshard-upload")
+        self._reads = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "reshard-read", retries.end_with, (self._stopped,))
+        self._uploads = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "reshard-upload", retries.end_with, (self._stopped,))
         self._admission = threading.Condition()
         self._memory = 0
         self._idle: list[_Lane] = []
-        self._stopped = False
 
     def stop(self) -> None:
         """Make running tasks end at their next tile or request."""
-        self._stopped = True
+        self._stopped.set()
         for pool in (self._reads, self._uploads):
             pool.shutdown(wait=False)
 
@@ -143,7 +143,7 @@ class Worker:
             sinks = [_Sink(span, None if span.part is None else writers[span.part]) for span in chunk.spans]
             n = _tile_count(chunk.spans)
             for k in range(n):
-                if self._stopped:
+                if self._stopped.is_set():
                     raise RunError("the job was stopped")
                 tiles = [span.cut(k, n) if n > 1 else span for span in chunk.spans]
                 tensors = [tile.tensors() if tile.stop > tile.start else [] for tile in tiles]
@@ -167,11 +167,12 @@ class Worker:
         if not self.store.remote:
             return [writer.finish(receipt) for writer, receipt in zip(writers, receipts)]
         futures = [self._uploads.submit(self._upload, writer, receipt) for writer, receipt in zip(writers, receipts)]
-        wait(futures)
+        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            future.result()
         return [future.result() for future in futures]
 
     def _upload(self, writer: PartWriter, receipt: Receipt) -> Receipt:
-        if self._stopped:
+        if self._stopped.is_set():
             raise RunError("the job was stopped")
         receipt = writer.finish(receipt)
         writer.close()

@@ -1,6 +1,7 @@
 """Conversions: each is planned whole, from headers, before any is run."""
 
 import logging
+import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -9,17 +10,20 @@ from typing import Any
 from reshard.engine.driver import Outcome, choose_device, drive, project
 from reshard.engine.manifest import Job
 from reshard.engine.transaction import Transaction
-from reshard.errors import ReshardError, by_pattern
+from reshard.errors import InputError, ReshardError, by_pattern
 from reshard.layouts.registry import checkpoint_files
 from reshard.options import Options, PathLike, Reading, Shaping
 from reshard.service.reading import Opened, open_model, planning
-from reshard.service.reports import Report, listed_drops
+from reshard.service.reports import SUBMITTED, Report, listed_drops
 from reshard.service.shaping import lay_out, target_layout
 from reshard.storage.location import Location
 from reshard.storage.stores import open_writable
 from reshard.units import show_size
 
 log = logging.getLogger("reshard")
+
+# Each destination, with its options.
+Outputs = Sequence[tuple[PathLike, Options]]
 
 
 def _byte_changing(options: Options) -> dict[str, Any]:
@@ -30,13 +34,20 @@ def _byte_changing(options: Options) -> dict[str, Any]:
     return given | ({"set": {key: str(value) for key, value in options.set.items()}} if options.set else {})
 
 
+def destination_of(path: PathLike, options: Options) -> Location:
+    location = Location.parse(path, options.dst_option)
+    if SUBMITTED in os.environ and not location.scheme and not os.path.isabs(os.path.expanduser(path)):
+        raise InputError(f"a submitted job runs in a temporary folder, so give {path} as an absolute path or a URL")
+    return location
+
+
 class Conversion:
     """One output, planned. `origin` names where the model came from, as part of the job's identity."""
 
     def __init__(self, opened: Opened, origin: Mapping[str, Any], destination: PathLike, options: Options) -> None:
         self.opened, self.origin, self.options = opened, origin, options
         self.layout, self.outcome = target_layout(options), Outcome()
-        store = open_writable(Location.parse(destination, options.dst_option))
+        store = open_writable(destination_of(destination, options))
         self.output = lay_out(opened.model, options, store.location.shown)
         self.findings = self.output.model.findings
         family = self.output.model.family
@@ -115,6 +126,15 @@ class Conversion:
 
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def plan_all(opened: Opened, origin: Mapping[str, Any], outputs: Outputs) -> list[Conversion]:
+    conversions = [Conversion(opened, origin, destination, options) for destination, options in outputs]
+    places = [conversion.transaction.store.resolve("") for conversion in conversions]
+    for conversion, place in zip(conversions, places):
+        if places.count(place) > 1:
+            raise InputError(f"two outputs go to {conversion.transaction.store.location.shown}")
+    return conversions
 
 
 def run_all(conversions: Sequence[Conversion], started: float) -> list[Report]:

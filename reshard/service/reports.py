@@ -3,6 +3,10 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+# `submit` sets this variable in its job, which then puts its result on one marked line of the job's log.
+SUBMITTED = "RESHARD_SUBMITTED"
+RESULT_MARK = "reshard-result: "
+
 
 class _Reported:
     def as_dict(self) -> dict[str, Any]:
@@ -47,6 +51,38 @@ class Report(_Reported):
 
 
 @dataclass
+class JobReport:
+    """The outputs of a job file."""
+
+    outputs: list[Report]
+
+    @property
+    def status(self) -> str:
+        return next(s for s in ("planned", "done", "unchanged") if any(output.status == s for output in self.outputs))
+
+    def as_dict(self) -> dict[str, Any]:
+        """The last output's report, with the counts summed over all outputs, and each one's own under `outputs`."""
+        each = [output.as_dict() for output in self.outputs]
+        counts = ("bytes_read", "bytes_written", "bytes_resumed", "files", "tasks", "stages", "requests", "retries")
+        totals = {key: sum(report[key] for report in each) for key in counts}
+        return {**each[-1], **totals, "status": self.status, "outputs": each}
+
+
+@dataclass
+class Submission:
+    # "submitted", or the status of the command's own report.
+    status: str
+    job_id: str
+    exit_code: int
+    # What the command printed, and its report.
+    text: str
+    report: dict[str, Any]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**self.report, "status": self.status, "job_id": self.job_id}
+
+
+@dataclass
 class Inspection(_Reported):
     source: str
     layout: str
@@ -76,6 +112,10 @@ class Verification(_Reported):
     faults: dict[str, str]
 
     @property
+    def exit_code(self) -> int:
+        return int(not self.ok)
+
+    @property
     def ok(self) -> bool:
         return not self.faults
 
@@ -93,6 +133,10 @@ class Comparison(_Reported):
     status: str
     tensors: int
     differences: list[Difference]
+
+    @property
+    def exit_code(self) -> int:
+        return int(not self.equal)
 
     @property
     def equal(self) -> bool:

@@ -20,6 +20,8 @@ from reshard.storage.location import Location, Option
 from reshard.storage.requests import PASSING_STATUSES, PassingError, describe, fill, request, retried
 
 _MAX_SOURCES = 32
+# Lifecycle rules match only a prefix or a suffix, and this one lets a rule find abandoned parts in any folder.
+_SUFFIX = ".reshard-part"
 _BYTES = "application/octet-stream"
 
 
@@ -146,7 +148,7 @@ class GcsStore(BucketStore):
         return Upload(name, f"{staging}/{os.urandom(8).hex()}")
 
     def send_part(self, upload: Upload, receipt: Receipt, data: bytearray) -> None:
-        name = f"{upload.token}/{receipt.number}"
+        name = f"{upload.token}/{receipt.number}{_SUFFIX}"
 
         def attempt() -> None:
             try:
@@ -160,9 +162,9 @@ class GcsStore(BucketStore):
 
     def held_parts(self, upload: Upload) -> dict[int, Held]:
         return {
-            int(name): (int(entry["size"]), decode_crc(entry["crc32c"]), str(entry["generation"]))
+            int(name.removesuffix(_SUFFIX)): (int(entry["size"]), decode_crc(entry["crc32c"]), str(entry["generation"]))
             for name, entry in self._entries(upload.token)[0].items()
-            if name.isdigit()
+            if name.removesuffix(_SUFFIX).isdigit()
         }
 
     def _compose(self, name: str, sources: list[dict[str, str]]) -> dict[str, Any]:
@@ -180,11 +182,13 @@ class GcsStore(BucketStore):
     def _branch(self, upload: Upload, sources: list[dict[str, str]]) -> dict[str, str]:
         while True:
             with suppress(ConflictError):  # Only a retry of a request that did arrive meets its own random name.
-                entry = self._compose(f"{upload.token}/x{os.urandom(8).hex()}", sources)
+                entry = self._compose(f"{upload.token}/x{os.urandom(8).hex()}{_SUFFIX}", sources)
                 return {"name": entry["name"], "generation": str(entry["generation"])}
 
     def complete(self, upload: Upload, parts: dict[int, Held], crc: int) -> None:
-        sources = [{"name": self.key(f"{upload.token}/{n}"), "generation": part[2]} for n, part in parts.items()]
+        sources = [
+            {"name": self.key(f"{upload.token}/{n}{_SUFFIX}"), "generation": part[2]} for n, part in parts.items()
+        ]
         try:
             while len(sources) > _MAX_SOURCES:
                 starts = range(0, len(sources), _MAX_SOURCES)

@@ -26,7 +26,6 @@ class Location(NamedTuple):
         url = os.fspath(text)
         if not url:
             raise InputError("a path is empty")
-        refuse_secrets(options or {})
         scheme, separator, rest = url.partition("://")
         if separator and scheme.lower() != "file":
             scheme = {"gcs": "gs", "s3a": "s3"}.get(scheme.lower(), scheme.lower())

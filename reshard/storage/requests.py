@@ -3,10 +3,18 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
+from concurrent.futures import wait
 from typing import TypeVar, cast
 
 from fsspec.asyn import get_loop
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+from tenacity import (
+    Retrying,
+    retry_if_exception_type,
+    sleep_using_event,
+    stop_after_attempt,
+    stop_when_event_set,
+    wait_random_exponential,
+)
 
 from reshard.errors import StorageError, StoreUnavailableError
 from reshard.storage import retries
@@ -29,13 +37,15 @@ def timeout_s(nbytes: int = 0) -> float:
 
 
 def describe(what: str, error: BaseException) -> str:
-    return without_secrets(f"{what}: {str(error) or type(error).__name__}")
+    cause = "no answer before the deadline" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+    return without_secrets(f"{what}: {cause}")
 
 
 def retried(attempt: Callable[[], T]) -> T:
     retrying = Retrying(
         retry=retry_if_exception_type(PassingError),
-        stop=stop_after_attempt(ATTEMPTS),
+        stop=stop_after_attempt(ATTEMPTS) | stop_when_event_set(retries.stopped()),
+        sleep=sleep_using_event(retries.stopped()),
         wait=wait_random_exponential(multiplier=0.1, max=10),
         before_sleep=lambda _: retries.record(),
         reraise=True,
@@ -50,8 +60,13 @@ def request(call: Callable[[], Awaitable[T]], explain: Callable[[Exception], Exc
     """Run a coroutine on fsspec's loop under a deadline. `explain` turns the client's errors into ours."""
 
     def attempt() -> T:
+        future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(call(), timeout_s(nbytes)), loop)
+        while not wait([future], timeout=0.25).done:
+            if retries.stopped().is_set():
+                future.cancel()
+                raise StorageError("the request was called off")
         try:
-            return asyncio.run_coroutine_threadsafe(asyncio.wait_for(call(), timeout_s(nbytes)), loop).result()
+            return future.result()
         except StorageError:
             raise
         except Exception as error:
