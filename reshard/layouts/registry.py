@@ -8,6 +8,7 @@ import re
 from reshard.errors import InputError, suggestion
 from reshard.layouts import formats
 from reshard.layouts.base import Layout, matching
+from reshard.layouts.runs import tracker_hint
 from reshard.storage.folder import Folder
 
 
@@ -37,6 +38,7 @@ def detect(folder: Folder, file: str | None, name: str | None) -> list[tuple[Lay
         names = [*folder.files, *(f"{name}/" for name in folder.folders)]
         raise InputError(
             f"{folder} holds no checkpoint that reshard knows, only {', '.join(names[:8])}{', ...' * (len(names) > 8)}. "
+            f"{tracker_hint(folder)}"
             "Point at a checkpoint's folder or at one weights file; `reshard export` picks a training run's newest step"
         )
     return found

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from reshard.containers.safetensors import read_header, safetensors_file
 from reshard.errors import InputError, listed
 from reshard.families.model import Model
-from reshard.layouts.base import Layout, Named, Output, Target
+from reshard.layouts.base import Layout, Named, Output, Target, matching
 from reshard.layouts.hf_names import Naming, from_named, to_named
+from reshard.layouts.runs import HF_FOLDER, below, note_followed, verl_actor
 from reshard.layouts.scales import scales_apart
 from reshard.layouts.side_files import json_file
 from reshard.layouts.source import Source
@@ -77,7 +78,16 @@ def read_stored(source: Source) -> Named:
     return _indexed(source, entry) if entry.endswith(".json") else read_tensors(source.folder.need(entry))
 
 
+def find(folder: Folder) -> Folder | None:
+    """verl may save whole weights in a folder of their own, beside its ranks' files."""
+    if any(matching(folder, LAYOUT.weights)):
+        return folder
+    inner = below(verl_actor(folder), HF_FOLDER)
+    return inner if any(matching(inner, LAYOUT.weights)) else None
+
+
 def read(source: Source) -> Model:
+    note_followed(source)
     return from_named(source, read_stored(source))
 
 
@@ -100,12 +110,17 @@ def shards(tensors: Named, max_nbytes: int) -> Iterator[Named]:
     yield shard
 
 
-def write(model: Model, target: Target) -> Output:
+def chosen_naming(model: Model, target: Target) -> Naming:
+    """`--set experts=fused` gives the names that transformers 5 has in memory."""
     if target.settings["experts"] not in ("separate", "fused"):
         raise InputError("--set experts takes separate or fused")
     fused = target.settings["experts"] == "fused"
     renamed = frozenset({"router"} & set(model.family.other_names)) if fused and model.family else frozenset()
-    groups = list(shards(to_named(model, Naming(fused_experts=fused, renamed=renamed)), target.max_shard_nbytes))
+    return Naming(fused_experts=fused, renamed=renamed)
+
+
+def write(model: Model, target: Target) -> Output:
+    groups = list(shards(to_named(model, chosen_naming(model, target)), target.max_shard_nbytes))
     names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
     names = names if len(groups) > 1 else ["model.safetensors"]
     files = [safetensors_file(name, group, {"format": "pt"}) for name, group in zip(names, groups)]
@@ -123,6 +138,7 @@ LAYOUT = Layout(
     read,
     write,
     markers=_INDEXES,
+    find=find,
     priority=0,
     settings={"experts": "separate"},
     holds_extras=True,

@@ -1,0 +1,122 @@
+"""PyTorch Distributed Checkpoints, as FSDP, FSDP2 and torchtitan save them."""
+
+import re
+from typing import TYPE_CHECKING
+
+from reshard.errors import InputError, suggestion
+from reshard.families.model import Model
+from reshard.layouts.base import Layout, Named, Output, Target, matching
+from reshard.layouts.formats.hf import chosen_naming
+from reshard.layouts.hf_names import to_named
+from reshard.layouts.runs import add_homes, below
+from reshard.layouts.scales import scales_apart
+from reshard.layouts.source import Source
+from reshard.layouts.titan_names import to_titan
+from reshard.layouts.trained import OPTIMIZER_STATE, TRAINER_STATE, from_trained
+from reshard.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from reshard.containers.dcp import Dcp
+
+_METADATA = r"(__\d+)?\.metadata"
+_FILES = (r".+\.distcp", _METADATA)
+# Where Accelerate, and so transformers' Trainer, puts a sharded model.
+_ACCELERATE = "pytorch_model_fsdp_0"
+# The keys under which trainers nest their state dicts.
+_MODEL = re.compile(r"(model|module|model_state|model_state_dict|state_dict)")
+_OPTIMIZER = re.compile(r"(optim|optimizers?)(_\w+)?")
+_TRAINER = re.compile(r"((lr_)?schedulers?|data_?loader|train_state|rng|(grad_)?scaler)(_\w+)?")
+_NAMES = ("hf", "torchtitan", "torchtitan-0.2")
+
+
+def find(folder: Folder) -> Folder | None:
+    """torchtitan keeps no tracker, so its folder of steps is followed only while there is just one."""
+    if not any(matching(folder, _FILES)):
+        steps = [name for name in folder.folders if re.fullmatch(r"step-\d+", name)]
+        folder = below(folder, steps[0] if len(steps) == 1 else _ACCELERATE)
+    return folder if any(matching(folder, _FILES)) and "metadata.json" not in folder.files else None
+
+
+def _nesting(dcp: "Dcp", key: str) -> list[str]:
+    """The keys of the dicts around an item."""
+    return [str(part) for part in dcp.planner_data.get(key, ())[:-1]]
+
+
+def _state_rules(dcp: "Dcp") -> dict[str, str]:
+    """Why each item that is not a weight is left out. An optimizer of any name is known by its `param_groups`."""
+    keys = dcp.tensor_keys + dcp.value_keys
+    roots = {match[1] for key in dcp.value_keys if (match := re.match(r"((?:[^.]+\.)*?)param_groups\b", key))}
+    starts = tuple(root + part for root in roots for part in ("state.", "param_groups"))
+    rules = dict.fromkeys(dcp.value_keys, TRAINER_STATE)
+    for key in keys:
+        nesting = _nesting(dcp, key)
+        if key.startswith(starts) or any(map(_OPTIMIZER.fullmatch, nesting)):
+            rules[key] = OPTIMIZER_STATE
+        elif any(map(_TRAINER.fullmatch, nesting)):
+            rules[key] = TRAINER_STATE
+    return rules
+
+
+def _model_prefix(dcp: "Dcp", keys: list[str]) -> str:
+    """That of the only state dict, or else of the only one named like a model."""
+    roots = {tuple(_nesting(dcp, key)) for key in keys}
+    if len(roots) > 1:
+        depths = {root: [n for n, part in enumerate(root, 1) if _MODEL.fullmatch(part)] for root in roots}
+        roots = {root[: found[0]] for root, found in depths.items() if found}
+    return "".join(f"{part}." for part in roots.pop()) if len(roots) == 1 else ""
+
+
+def read(source: Source) -> Model:
+    from reshard.containers.dcp import read_dcp
+
+    add_homes(source, part_of_parent=source.folder.location.name == _ACCELERATE)
+    dcp = read_dcp(source.folder, source.combine)
+    rules = _state_rules(dcp)
+    source.findings.dropped |= rules
+    keys = [key for key in dcp.tensor_keys if key not in rules]
+    if not keys:
+        raise InputError(f"{source.folder} holds only a trainer's state, and no weights; point at the model's folder")
+    prefix = _model_prefix(dcp, keys) if source.options.select is None else ""
+    others = [key for key in keys if not key.startswith(prefix)]
+    source.findings.drop(others, f"not under {prefix[:-1]!r}; --select takes another state dict")
+    return from_trained(source, {key[len(prefix) :]: dcp.tensor(key) for key in keys if key.startswith(prefix)})
+
+
+def _state_dict(model: Model, target: Target) -> Named:
+    """What the trainer's model lists, a tied head included: `dcp.load` refuses a checkpoint that lacks any of it."""
+    if (names := target.settings["names"]) not in _NAMES:
+        raise InputError(f"--set names={names} is not known{suggestion(names, _NAMES)}")
+    if names != "hf":
+        return to_titan(model, newer=names == "torchtitan")
+    whole = model.with_head() if model.family and model.tied and not model.prefixes else model
+    return scales_apart(to_named(whole, chosen_naming(model, target)))
+
+
+def write(model: Model, target: Target) -> Output:
+    from reshard.containers.dcp import dcp_files
+
+    state, nesting = _state_dict(model, target), target.settings["key"]
+    if target.settings["names"] != "hf":
+        if nesting not in ("", "model"):
+            raise InputError("torchtitan keeps the weights at the top of a checkpoint, so it takes no --set key")
+        nesting, loader = "", "torchtitan, with --checkpoint.initial_load_path"
+    else:
+        argument = f'{{"{nesting}": model.state_dict()}}' if nesting else "model.state_dict()"
+        loader = f"torch.distributed.checkpoint.load({argument}, checkpoint_id=...), on any number of ranks"
+    paths = {name: (*filter(None, nesting.split(".")), name) for name in state}
+    tensors = {".".join(paths[name]): tensor for name, tensor in state.items()}
+    files = dcp_files(tensors, None, target.max_shard_nbytes, {".".join(path): path for path in paths.values()})
+    return Output(files, [state], loader, model)
+
+
+LAYOUT = Layout(
+    "dcp",
+    _FILES,
+    read,
+    write,
+    markers=(_METADATA,),
+    find=find,
+    priority=30,
+    settings={"names": "hf", "key": "model", "experts": "fused"},
+    holds_extras=True,
+)

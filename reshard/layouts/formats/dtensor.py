@@ -1,0 +1,102 @@
+"""A `torch.save` of its sharded state dict by every rank, as verl's FSDP workers write."""
+
+import re
+from typing import NamedTuple
+
+from reshard.errors import InputError
+from reshard.families.model import Model
+from reshard.layouts.base import Layout, matching
+from reshard.layouts.runs import HF_FOLDER, add_homes, verl_actor
+from reshard.layouts.source import Source
+from reshard.layouts.trained import OPTIMIZER_STATE, TRAINER_STATE, expecting, from_trained, require_ranks
+from reshard.storage.base import File
+from reshard.storage.folder import Folder
+from reshard.tensors import boxes
+from reshard.tensors.assemble import Region, assemble
+from reshard.tensors.boxes import Shape
+
+_RANK = r"_world_size_(\d{1,9})_rank_(\d{1,9})\.pt"
+_MODEL, _OPTIMIZER, _EXTRA = (kind + _RANK for kind in ("model", "optim", "extra_state"))
+
+
+class _RankFile(NamedTuple):
+    shapes: dict[str, Shape]
+    regions: list[tuple[str, Region]]
+    # The entries that are not tensors.
+    others: list[str]
+
+
+def find(folder: Folder) -> Folder | None:
+    inner = folder if any(matching(folder, [_MODEL])) else verl_actor(folder)
+    return inner if any(matching(inner, [_MODEL])) else None
+
+
+def _read_rank(file: File) -> _RankFile:
+    from reshard.containers.dtensors import held
+    from reshard.containers.torch_files import TorchFile, flattened
+
+    saved = TorchFile(file)
+    with expecting("a state dict of DTensors or ShardedTensors", file.shown):
+        values = {name: held(name, value) for name, value in flattened(saved.value, file.shown).items()}
+    parts = [(name, box, part) for name, value in values.items() if value for box, part in value.parts]
+    tensors = saved.tensors({str(number): part for number, (_, _, part) in enumerate(parts)}).values()
+    for (name, box, _), tensor in zip(parts, tensors):
+        if tensor.shape != boxes.shape_of(box) and (tensor.numel or boxes.volume(box)):
+            raise InputError(
+                f"{file.shown} holds {list(tensor.shape)} of {name}, where its placement gives "
+                f"{list(boxes.shape_of(box))}"
+            )
+    return _RankFile(
+        {name: value.shape for name, value in values.items() if value},
+        [(name, (box, tensor)) for (name, box, _), tensor in zip(parts, tensors)],
+        [name for name, value in values.items() if not value],
+    )
+
+
+def _file_names(source: Source) -> list[str]:
+    """Those of every rank of one save: that of the file that the user named, if any."""
+    found = [(int(m[1]), int(m[2])) for name in source.folder.files if (m := re.fullmatch(_MODEL, name))]
+    named = re.fullmatch(_MODEL, source.file or "")
+    sizes = [int(named[1])] if named else sorted({size for size, _ in found})
+    if not sizes:
+        raise InputError(f"{source.folder} has no files named model_world_size_<W>_rank_<r>.pt")
+    if len(sizes) > 1:
+        raise InputError(
+            f"{source.folder} mixes files of different saves, with world sizes {' and '.join(map(str, sizes))}; "
+            "name one file of the right save as SRC"
+        )
+    template = f"model_world_size_{sizes[0]}_rank_{{}}.pt"
+    require_ranks(source, template, [rank for size, rank in found if size == sizes[0]], sizes[0])
+    return [template.format(rank) for rank in range(sizes[0])]
+
+
+def read(source: Source) -> Model:
+    folder = source.folder
+    add_homes(source)
+    files = folder.read_each(_file_names(source), _read_rank)
+    if any(matching(folder, [_EXTRA])) and not source.config_file():
+        raise InputError(
+            f"{folder}/{HF_FOLDER}/config.json is missing, which verl writes after the weights; "
+            "if the save has finished, give a config with --config"
+        )
+    source.findings.drop(matching(folder, [_OPTIMIZER]), OPTIMIZER_STATE)
+    source.findings.drop(matching(folder, [_EXTRA]), TRAINER_STATE)
+    shapes: dict[str, Shape] = {}
+    regions: dict[str, list[Region]] = {}
+    for path, file in files.items():
+        source.findings.drop(file.others, TRAINER_STATE)
+        for name, shape in file.shapes.items():
+            if shapes.setdefault(name, shape) != shape:
+                raise InputError(
+                    f"{folder} mixes files of different saves: {name} is {list(shape)} in {path}, "
+                    f"and {list(shapes[name])} in an earlier rank's"
+                )
+        for name, region in file.regions:
+            regions.setdefault(name, []).append(region)
+    if absent := shapes.keys() - regions.keys():
+        raise InputError(f"no rank of {folder} holds any part of {min(absent)}")
+    tensors = {n: assemble(n, parts[0][1].dtype, shapes[n], parts, source.combine) for n, parts in regions.items()}
+    return from_trained(source, tensors).but(parallel={"ranks": len(files)})
+
+
+LAYOUT = Layout("dtensor", (_MODEL,), read, find=find, priority=30)
