@@ -10,7 +10,7 @@ from reshard.layouts.derive import read_back, skeleton
 from reshard.layouts.meta_names import META_RULES
 from reshard.layouts.rules import Rule, arrange, end_to_end
 from reshard.layouts.source import Source
-from reshard.tensors.dtypes import FP8
+from reshard.layouts.trainer_config import refuse_fp8, refuse_unclaimed
 from reshard.tensors.tensor import Tensor
 
 _ATTN, _MOE = "layers.{layer}.attention.", "layers.{layer}.moe."
@@ -65,8 +65,7 @@ def to_titan(model: Model, newer: bool) -> Named:
     rules = _rules(model, lambda ending: newer)
     if model.extras:
         raise InputError(f"torchtitan has no names for these tensors; --drop leaves them out:{listed(model.extras)}")
-    if any(tensor.dtype in FP8 for tensor in model.tensors.values()):
-        raise InputError("torchtitan's checkpoints hold no FP8 weights; add --dtype bf16")
+    refuse_fp8(model, "torchtitan")
     return arrange(model, rules, model.with_head().tensors)
 
 
@@ -77,9 +76,5 @@ def from_titan(source: Source, stored: Mapping[str, Tensor]) -> Model:
     has_head = "output.weight" in tensors or "lm_head.weight" in tensors
     outline = skeleton(model, has_head or not model.settings.get("tie_word_embeddings"))
     model = read_back(source, outline, lambda slots: {"": arrange(slots, rules, slots.tensors)}, {"": tensors})
-    if model.extras:
-        raise InputError(
-            f"the config's model has no place for these tensors of {source.folder}; is it the right config? "
-            f"--drop leaves them out:{listed(model.extras)}"
-        )
+    refuse_unclaimed(model, source.folder)
     return model
