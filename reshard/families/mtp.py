@@ -8,8 +8,9 @@ from reshard.families.schema import Settings
 MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 
 
-def mtp_depth(settings: Settings) -> int:
-    return settings.size(*MTP_KEYS, default=0, least=0)
+def mtp_depth(model: Model) -> int:
+    """Zero for a family that has no such layers, whatever its config says."""
+    return model.sizes["mtp_depth"].count if "mtp_depth" in model.sizes else 0
 
 
 def is_mtp(settings: Settings, layer: int) -> bool:
@@ -18,7 +19,7 @@ def is_mtp(settings: Settings, layer: int) -> bool:
 
 def without_mtp(model: Model) -> Model:
     """For layouts with no place for these layers: they are listed as dropped, and the config agrees."""
-    if not mtp_depth(model.settings):
+    if not mtp_depth(model):
         return model
     depth = model.settings.size("num_hidden_layers")
     gone = {slot: None for slot in model.tensors if (slot.layer or 0) >= depth}

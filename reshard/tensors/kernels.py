@@ -1,12 +1,14 @@
 """torch kernels over arrays of bit patterns. Importing this module imports torch."""
 
-import threading
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from reshard.errors import ValuesError
+from reshard.tensors.devices import as_torch as as_torch
+from reshard.tensors.devices import device_of
+from reshard.tensors.devices import torch_dtype as torch_dtype
 from reshard.tensors.dtypes import BF16, F16, F32, F64, DType
 from reshard.tensors.sources import Array
 
@@ -16,24 +18,6 @@ if TYPE_CHECKING:
 _INFINITY_BITS = {F16: 0x7C00, BF16: 0x7F80, F32: 0x7F80_0000, F64: 0x7FF0 << 48}
 _NAN_BITS = {F16: 0x7E00, BF16: 0x7FC0, F32: 0x7FC0_0000, F64: 0x7FF8 << 48}
 _WIDENING = {(F16, F32), (BF16, F32), (F16, F64), (BF16, F64), (F32, F64)}
-
-_thread = threading.local()
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.torch_name)
-    return found
-
-
-def as_torch(array: Array, dtype: DType) -> torch.Tensor:
-    """The same memory, as a torch tensor of its true dtype."""
-    if not hasattr(_thread, "ready") and threading.current_thread().name.startswith("reshard"):
-        # Workers run a kernel per thread. Asking first makes torch set the thread up now, not later over our setting.
-        _thread.ready = torch.get_num_threads()
-        torch.set_num_threads(1)
-    if not (array.flags.writeable and array.flags.aligned):
-        array = array.copy()
-    return torch.from_numpy(array).view(torch_dtype(dtype))
 
 
 def as_array(tensor: torch.Tensor) -> Array:
@@ -55,7 +39,7 @@ def check_rounded(name: str, exact: torch.Tensor, out: Array, dtype: DType) -> N
     if all_finite(out, dtype):
         return
     rounded = as_torch(out, dtype)
-    if count := int((rounded.isinf() & exact.isfinite().cpu()).sum()):
+    if count := int((rounded.isinf() & exact.isfinite()).sum()):
         raise ValuesError(
             f"{name} has at least {count} finite value{'s' * (count > 1)} beyond the range of {dtype.torch_name} "
             f"(up to {float(exact[exact.isfinite()].abs().max()):.6g}); choose a wider --dtype"
@@ -64,6 +48,12 @@ def check_rounded(name: str, exact: torch.Tensor, out: Array, dtype: DType) -> N
 
 
 def cast(name: str, array: Array, source: DType, out: Array, target: DType, context: "Context") -> None:
+    """Devices may differ in their NaNs and in how they round F64, so the CPU has the last word on both."""
+    if context.device != "cpu" and source != F64:
+        with device_of(context) as device:
+            device.store(device.load(array, source), out, target)
+        if all_finite(out, target):
+            return
     exact = as_torch(array, source)
     as_torch(out, target).copy_(exact)
     if (source, target) not in _WIDENING or source == F16:

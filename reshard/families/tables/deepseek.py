@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from reshard.families.config import text_config, with_text
-from reshard.families.mtp import MTP_KEYS, is_mtp, mtp_depth
+from reshard.families.mtp import MTP_KEYS, is_mtp
 from reshard.families.parts import ENDS, LAYER, NORMS, ROTARY_BUFFERS, gated_mlp, plain_axes
 from reshard.families.schema import Axis, Condition, Config, Family, Row, Settings
 
@@ -14,13 +14,15 @@ def _sizes(settings: Settings) -> dict[str, Axis]:
     heads, hidden = settings.size("num_attention_heads"), settings.size("hidden_size")
     nope, rope, value = map(settings.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     kv_lora, expert_ffn = settings.size("kv_lora_rank"), settings.size("moe_intermediate_size")
+    mtp_depth = settings.size(*MTP_KEYS, default=0, least=0)
     return {
         "heads": Axis("heads", heads, nope + rope),
         "kv_b_heads": Axis("heads", heads, nope + value),
         "v_heads": Axis("heads", heads, value),
         "shared_ffn": Axis("ffn", settings.size("n_shared_experts", default=0, least=0) * expert_ffn),
     } | plain_axes(
-        layers=settings.size("num_hidden_layers") + mtp_depth(settings),
+        layers=settings.size("num_hidden_layers") + mtp_depth,
+        mtp_depth=mtp_depth,
         vocab=settings.size("vocab_size"),
         hidden=hidden,
         two_hidden=2 * hidden,
@@ -178,7 +180,7 @@ DEEPSEEK_V32 = Family(
     "deepseek_v32",
     (*_rows(is_sparse), *_INDEXER, *_MTP),
     _v32_sizes,
-    defaults=_V3_DEFAULTS | {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048},
+    defaults=_V3_DEFAULTS | {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048, "scale_fmt": "ue8m0"},
     buffers=ROTARY_BUFFERS,
     adapt=_agreeing_on_mtp,
 )

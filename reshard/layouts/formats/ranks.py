@@ -2,23 +2,25 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from reshard.containers.safetensors import Header, read_header, safetensors_file
 from reshard.errors import InputError, listed
 from reshard.families.model import Model
+from reshard.families.mtp import mtp_depth
 from reshard.families.schema import Slot
 from reshard.layouts.base import Layout, Named, Output, Parallel, Rank, Target
 from reshard.layouts.hf_names import Naming, from_named, hf_rules, to_named
 from reshard.layouts.rules import arrange, members
-from reshard.layouts.scales import HF_SCALE, scale_name, scales_apart
+from reshard.layouts.scales import scale_name, scales_apart
 from reshard.layouts.source import Source
 from reshard.layouts.spread import CUTS, Spread, chunked
 from reshard.storage.base import File
 from reshard.tensors import boxes
 from reshard.tensors.assemble import Region, assemble
 from reshard.tensors.boxes import Shape
-from reshard.tensors.quantised import is_scaled, split_scales
+from reshard.tensors.quantised import as_scaled, is_scaled
 from reshard.tensors.tensor import Tensor
 
 _FILE = r"shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors"
@@ -32,6 +34,17 @@ def _file_name(number: int) -> str:
     return f"shard-{number + 1:05}-model-00001-of-00001.safetensors"
 
 
+def _spread(model: Model) -> Spread:
+    """Multi-token-prediction layers join the last stage, and do not move the others."""
+    added = mtp_depth(model)
+
+    def stages(layers: int, pp: int) -> list[int]:
+        *first, last = SPREAD.stages(layers - added, pp)
+        return [*first, last + added]
+
+    return replace(SPREAD, stages=stages)
+
+
 def _offsets(model: Model, parallel: Parallel, rank: Rank, parts: dict[Slot, Tensor], named: Named) -> dict[str, Shape]:
     """Where each of a rank's stored tensors, scales included, starts in the whole."""
     offsets = {}
@@ -42,14 +55,15 @@ def _offsets(model: Model, parallel: Parallel, rank: Rank, parts: dict[Slot, Ten
             corner[-2:] = corner[-2:][::-1]
         offsets[name] = tuple(corner)
         if is_scaled(named[name]):
-            block = split_scales(name, named[name])[2]
-            offsets[scale_name(name, HF_SCALE)] = tuple(start // edge for start, edge in zip(corner, block))
+            whole = as_scaled(name, named[name])
+            on_grid = tuple(start // edge for start, edge in zip(corner, whole.block))
+            offsets[scale_name(name, whole.spelling.leaf)] = on_grid[: len(corner) - whole.spelling.squeezed]
     return offsets
 
 
 def write(model: Model, target: Target) -> Output:
     parallel = target.parallel
-    shares = SPREAD.shares(model, parallel) if model.family or parallel != Parallel() else {Rank(): {}}
+    shares = _spread(model).shares(model, parallel) if model.family or parallel != Parallel() else {Rank(): {}}
     shapes = {name: tensor.shape for name, tensor in scales_apart(to_named(model, _NAMING)).items()}
     files, states = [], []
     for number, (rank, parts) in enumerate(shares.items()):
