@@ -27,9 +27,10 @@ class KeySet:
     on_every_stage: Sequence[str] = ()
     # What a tied config does: the head shares the embedding's memory, vLLM builds no head, or it ignores the tie.
     tying: Literal["shared", "headless", "ignored"] = "shared"
-    # Whether its block-FP8 keys are checked too.
+    # Whether its block-FP8 keys are checked too, and whether attention then holds a second set of scales.
     fp8: bool = True
-    # Switches of the config that vLLM's class does not read, and whether it takes each to be on.
+    fp8_attention: bool = True
+    # Switches of the config that vLLM's class does not follow, and whether it takes each to be on.
     assumes: Mapping[str, bool] = field(default_factory=dict)
     # Config keys for which vLLM has other defaults than transformers, so that they must be written out.
     spelt_out: Sequence[str] = ()
@@ -79,6 +80,7 @@ _SHARED = _EXPERTS + "_shared_experts._layer."
 _MLA = LAYER + "self_attn.mla_attn."
 _DENSE = (_qkv(LAYER + "self_attn.qkv_proj"), *_mlp("mlp", LAYER + "mlp."))
 _ROUTER = Rule(_EXPERTS + "gate.weight", "router")
+_NO_BIAS = {"attention_bias": False}
 _ENDS = ("embed", "positions", "norm", "head")
 
 _DEEPSEEK = KeySet(
@@ -97,7 +99,8 @@ _DEEPSEEK = KeySet(
     ),
     attention=_MLA + "mla_attn.",
     tying="ignored",
-    assumes={"attention_bias": False, "mlp_bias": False},
+    assumes=_NO_BIAS | {"mlp_bias": False},
+    fp8_attention=False,
     spelt_out=("topk_method", "scoring_func"),
 )
 _GPT_OSS = KeySet(
@@ -120,7 +123,7 @@ _V30 = {
     "llama": KeySet("LlamaForCausalLM", _DENSE),
     "mistral": KeySet("MistralForCausalLM", _DENSE),
     "qwen2": KeySet("Qwen2ForCausalLM", _DENSE),
-    "qwen3": KeySet("Qwen3ForCausalLM", _DENSE),
+    "qwen3": KeySet("Qwen3ForCausalLM", _DENSE, assumes=_NO_BIAS),
     "gemma2": KeySet("Gemma2ForCausalLM", _DENSE, on_every_stage=_ENDS, tying="headless"),
     "gemma3_text": KeySet("Gemma3ForCausalLM", _DENSE),
     "phi3": KeySet("Phi3ForCausalLM", _DENSE),
@@ -145,7 +148,7 @@ _V30 = {
         "Qwen2MoeForCausalLM",
         (*_DENSE, *_routed(_EXPERTS), *_mlp("shared", _SHARED), Rule(_SHARED + "expert_gate.weight", "shared_gate")),
     ),
-    "qwen3_moe": KeySet("Qwen3MoeForCausalLM", (*_DENSE, *_routed(_EXPERTS), _ROUTER)),
+    "qwen3_moe": KeySet("Qwen3MoeForCausalLM", (*_DENSE, *_routed(_EXPERTS), _ROUTER), assumes=_NO_BIAS),
     "deepseek_v2": replace(_DEEPSEEK, architecture="DeepseekV2ForCausalLM"),
     "deepseek_v3": _DEEPSEEK,
     "gpt_oss": _GPT_OSS,

@@ -84,8 +84,8 @@ def prepare(folder, case):
     source = make_source(folder / "hf", case)
     sizes = {"tp": case.tp, "pp": case.pp, "ep": case.ep, "set": {"version": case.version}}
     report = reshard.convert(source, folder / "ours", to="vllm", max_shard_size="200KB", **sizes)
-    if case.variant.startswith("fp8"):
-        # Given the source's config, vLLM would build the plain modules as FP8 and load them wrongly.
+    if case.variant.startswith("fp8") or case.family == "deepseek_v3":
+        # By the source's config, vLLM would build the plain modules as FP8, and V3 with no router bias.
         shutil.copy(folder / "ours/config.json", source)
     _, _, ours, *flags = shlex.split(report.loader.partition(": ")[2])
     (folder / "theirs").mkdir()

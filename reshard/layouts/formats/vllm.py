@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from reshard.containers.safetensors import safetensors_file
 from reshard.errors import InputError
-from reshard.families.config import text_config
 from reshard.families.model import Model
 from reshard.families.mtp import without_mtp
 from reshard.families.schema import EMBED, HEAD
@@ -62,11 +61,7 @@ def _key_set(model: Model, version: str) -> KeySet:
         raise InputError(f"vLLM {version} has no checked key set for {family.name}; {others}vLLM also loads --to hf")
     found = model.config.get("architectures") or [keys.architecture]
     model_type = model.config.get("model_type")
-    if (
-        found != [keys.architecture]
-        or model_type not in (family.name, *family.model_types)
-        or text_config(model.config) is not model.config
-    ):
+    if found != [keys.architecture] or model_type not in (family.name, *family.model_types):
         raise InputError(
             f"the config names {found} of type {model_type!r}, and vLLM's keys are checked only for "
             f"{keys.architecture} of type {family.name!r}; vLLM also loads --to hf"
@@ -102,7 +97,7 @@ def _shares(model: Model, keys: KeySet, parallel: Parallel) -> Iterator[tuple[Ra
 
 def _cache_scales(keys: KeySet, parts: Parts, dtype: DType, quantised: bool) -> Named:
     """vLLM wants these in every layer, whatever the KV cache's dtype. An FP8 model adds four, where -1 means unset."""
-    values = {"_": _ONE} | ({"": _MINUS_ONE[dtype]} if quantised else {})
+    values = {"_": _ONE} | ({"": _MINUS_ONE[dtype]} if quantised and keys.fp8_attention else {})
     return {
         f"{keys.attention.format(layer=slot.layer)}{mark}{x}_scale": value
         for slot in parts
