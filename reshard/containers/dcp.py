@@ -24,6 +24,7 @@ from reshard.units import GIB, MIB
 METADATA = ".metadata"
 # What a save without collectives has instead.
 RANK_METADATA = r"__(\d{1,9})\.metadata"
+CHUNK_FILES = r".+\.distcp"
 # A loading rank reads the whole of every chunk that it needs a part of.
 CHUNK_NBYTES = 64 * MIB
 
