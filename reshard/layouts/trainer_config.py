@@ -1,6 +1,6 @@
 """What layouts share whose checkpoints describe the model in a trainer's own terms, beside any Hugging Face config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reshard.errors import InputError, by_pattern, listed
@@ -8,6 +8,7 @@ from reshard.families.config import rope_of
 from reshard.families.model import Model
 from reshard.families.schema import Config, Settings
 from reshard.tensors.dtypes import FP8
+from reshard.tensors.tensor import Tensor
 
 
 class Fields(Settings):
@@ -75,6 +76,6 @@ def refuse_unclaimed(model: Model, folder: object) -> None:
         )
 
 
-def refuse_fp8(model: Model, layout: str) -> None:
-    if any(tensor.dtype in FP8 for tensor in model.tensors.values()):
-        raise InputError(f"the {layout} layout has no place for FP8 weights and their scales; use --dtype bf16")
+def refuse_fp8(tensors: Iterable[Tensor], message: str) -> None:
+    if any(tensor.dtype in FP8 for tensor in tensors):
+        raise InputError(message)

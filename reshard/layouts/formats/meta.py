@@ -35,7 +35,7 @@ def _ranks(model: Model, spread: Spread, tp: int) -> dict[str, Named]:
 def write(model: Model, target: Target) -> Output:
     if (embedding := _EMBEDDING_CUTS.get(target.settings["generation"])) is None:
         raise InputError(f"--set generation takes {' or '.join(_EMBEDDING_CUTS)}")
-    refuse_fp8(model, "meta")
+    refuse_fp8(model.tensors.values(), "the meta layout has no place for FP8 weights; use --dtype bf16")
     # Meta's model class gives every rank KV heads of its own.
     states = _ranks(model.with_head(), Spread({**CUTS, "kv_heads": even}, {"embed": embedding}), target.parallel.tp)
     files = [torch_file(name, state) for name, state in states.items()]
