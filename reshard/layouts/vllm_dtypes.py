@@ -3,11 +3,13 @@
 from reshard.errors import InputError, listed
 from reshard.families.config import with_dtype
 from reshard.families.model import Model
+from reshard.families.quantisation import quantisation_of, without_quantisation
 from reshard.families.schema import EMBED, Config, Slot
 from reshard.layouts.vllm_keys import KeySet
-from reshard.tensors.dtypes import BF16, F8_E4M3, F16, F32
+from reshard.tensors.dtypes import BF16, F16, F32
+from reshard.tensors.fp8 import ScalesInF32
 from reshard.tensors.ops import cast
-from reshard.tensors.quantised import Scaled, is_scaled, split_scales
+from reshard.tensors.quantised import Scaled, as_scaled, is_block_fp8, is_scaled
 from reshard.tensors.tensor import Tensor
 
 _WAY_OUT = "--dtype bf16 dequantises the model"
@@ -32,30 +34,30 @@ def as_vllm_holds(model: Model, keys: KeySet) -> Model:
             return cast(model.name_of(slot), tensor, F32)
         return cast(model.name_of(slot), tensor, dtype) if tensor.dtype == stored != dtype else tensor
 
-    config = with_dtype(model.config, dtype)
-    if quantised:
-        config["quantization_config"] = _with_plain_modules(model)
-    elif config.pop("quantization_config", None):
-        model.findings.note("no weight is quantised, so the config's quantization_config is left out")
+    config = with_dtype(without_quantisation(model.config), dtype)
+    config |= {"quantization_config": _with_plain_modules(model)} if quantised else {}
     return model.but(tensors={slot: held(slot, tensor) for slot, tensor in model.tensors.items()}, config=config)
 
 
 def _in_blocks(model: Model, slot: Slot, tensor: Tensor) -> Tensor:
-    name, quantisation = model.name_of(slot), model.config.get("quantization_config") or {}
-    codes, scales, block = split_scales(name, tensor)
-    declared = quantisation.get("quant_method") == "fp8" and quantisation.get("weight_block_size") == list(block)
-    if not declared or codes.dtype != F8_E4M3:
+    """With F32 scales, named `weight_scale_inv` whatever the source called them."""
+    name, quantisation = model.name_of(slot), quantisation_of(model.config)
+    whole = as_scaled(name, tensor)
+    declared = quantisation.get("quant_method") == "fp8" and quantisation.get("activation_scheme") == "dynamic"
+    if not (declared and is_block_fp8(tensor)) or whole.attached:
         raise InputError(
-            f"of vLLM's quantised key sets only block FP8 (E4M3) is checked, which {name} is not; {_WAY_OUT}"
+            "of vLLM's quantised key sets only fp8 in blocks of 128 x 128, with dynamic activations, is checked, "
+            f"and {name} is not that; {_WAY_OUT}, and --dtype fp8 then quantises it so"
         )
     if slot.layer is None:
         raise InputError(f"vLLM does not hold {name} in FP8; {_WAY_OUT}")
-    return tensor if scales.dtype == F32 else Tensor.of(Scaled(codes, cast(name, scales, F32), block))
+    scales = whole.scales if whole.scales.dtype == F32 else Tensor.of(ScalesInF32(whole.scales))
+    return Tensor.of(Scaled(whole.codes, scales, whole.block))
 
 
 def _with_plain_modules(model: Model) -> Config:
     """vLLM builds every linear layer as FP8, Qwen's routers included, unless the config excludes its exact name."""
-    quantisation: Config = model.config.get("quantization_config") or {}
+    quantisation = quantisation_of(model.config)
     key = "ignored_layers" if quantisation.get("ignored_layers") else "modules_to_not_convert"
     linear = {
         model.name_of(slot).removesuffix(".weight"): is_scaled(tensor)
