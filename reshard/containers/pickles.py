@@ -11,6 +11,7 @@ from reshard.errors import InputError
 
 MAX_OPERATIONS = 50_000_000
 MAX_KEY_ITEMS = 64
+MAX_MARKS = 1000
 
 
 class Global(NamedTuple):
@@ -51,21 +52,14 @@ _LITERALS = frozenset(
 
 
 def _key(key: Any) -> Any:
-    """Hashing a deeply nested tuple would take for ever, or overflow the C stack."""
-    is_deep = type(key) is tuple and (len(key) > MAX_KEY_ITEMS or any(type(item) is tuple for item in key))
-    return Persistent(key) if is_deep else key
-
-
-def _reduced(function: Any, args: tuple[Any, ...]) -> Any:
-    """The few calls that only rebuild a plain value."""
-    if type(args) is not tuple:
-        raise ValueError("a call's arguments are not a tuple")
-    if type(function) is Global:
-        if function == _ORDERED_DICT:
-            return {_key(key): value for key, value in (args[0] if args else ())}
-        if function == ("torch", "Size") and type(args[0]) in (tuple, list) and len(args[0]) <= MAX_KEY_ITEMS:
-            return tuple(args[0])
-    return Call(function, args)
+    """Hashing a deeply nested tuple would take for ever, and huge numbers can be chosen to collide."""
+    if type(key) is str:
+        return key
+    items = key if type(key) is tuple else (key,)
+    is_slow = len(items) > MAX_KEY_ITEMS or any(
+        type(i) is tuple or (type(i) is int and i.bit_length() > 60) for i in items
+    )
+    return Persistent(key) if is_slow else key
 
 
 class _Machine:
@@ -73,6 +67,19 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
+        self.operations = 0
+
+    def reduced(self, function: Any, args: tuple[Any, ...]) -> Any:
+        """The few calls that only rebuild a plain value."""
+        if type(args) is not tuple:
+            raise ValueError("a call's arguments are not a tuple")
+        if type(function) is Global:
+            if function == _ORDERED_DICT:
+                self.operations += len(pairs := args[0] if args else ())
+                return {_key(key): value for key, value in pairs}
+            if function == ("torch", "Size") and type(args[0]) in (tuple, list) and len(args[0]) <= MAX_KEY_ITEMS:
+                return tuple(args[0])
+        return Call(function, args)
 
     def marked(self) -> list[Any]:
         items, self.stack = self.stack, self.marks.pop()
@@ -93,12 +100,14 @@ class _Machine:
         if name in ("BINGET", "LONG_BINGET", "GET"):
             self.stack.append(self.memo[arg])
         elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
-            self.memo[len(self.memo) if arg is None else arg] = self.stack[-1]
+            self.memo[len(self.memo) if arg is None else _key(arg)] = self.stack[-1]
         elif name in _LITERALS:
             self.stack.append(arg)
         elif name == "MARK":
             self.marks.append(self.stack)
             self.stack = []
+            if len(self.marks) > MAX_MARKS:
+                raise ValueError(f"it nests deeper than the limit of {MAX_MARKS:,}")
         elif name in ("SETITEMS", "SETITEM"):
             self.set_items(self.marked() if name == "SETITEMS" else self.popped(2))
         elif name in ("APPENDS", "ADDITEMS", "APPEND"):
@@ -120,7 +129,7 @@ class _Machine:
             case "EMPTY_DICT":
                 return {}
             case "REDUCE":
-                return _reduced(*self.popped(2))
+                return self.reduced(*self.popped(2))
             case "NEWOBJ" | "NEWOBJ_EX":
                 cls, args = self.popped(2 if name == "NEWOBJ" else 3)[:2]
                 return Call(cls, args if type(args) is tuple else (), new=True)
@@ -148,17 +157,26 @@ class _Machine:
         raise ValueError(f"the operation {name} is not supported")
 
 
-def interpret(stream: bytes | IO[bytes], shown: str) -> Any:
+def interpret(stream: bytes | IO[bytes], shown: str, max_operations: int = MAX_OPERATIONS) -> Any:
     """One pickle's value. Ordered dicts become dicts, sets lists, and `torch.Size` a tuple; other objects are `Call`s."""
     machine = _Machine()
     try:
-        for count, (operation, arg, _) in enumerate(pickletools.genops(stream)):
-            if count > MAX_OPERATIONS:
-                raise ValueError(f"it is longer than the limit of {MAX_OPERATIONS:,} operations")
+        for operation, arg, _ in pickletools.genops(stream):
+            machine.operations += 1
+            if machine.operations > max_operations:
+                raise ValueError(f"it is longer than the limit of {max_operations:,} operations")
             machine.step(operation.name, arg)
         return machine.stack.pop()
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, DeprecationWarning) as error:
-        raise InputError(f"{shown} holds a damaged pickle: {error!r}") from None
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        OverflowError,
+        MemoryError,
+        DeprecationWarning,
+    ) as error:
+        raise InputError(f"{shown} holds a damaged pickle: {type(error).__name__}: {error!s:.200}") from None
 
 
 def dumps(value: Any, reduce: Callable[[Any], Any] = lambda other: None) -> bytes:
@@ -187,7 +205,8 @@ class _Writer:
         elif isinstance(value, float):
             yield pickle.BINFLOAT + struct.pack(">d", value)
         elif isinstance(value, str):
-            yield pickle.BINUNICODE + struct.pack("<I", len(value.encode())) + value.encode()
+            data = value.encode(errors="surrogatepass")
+            yield pickle.BINUNICODE + struct.pack("<I", len(data)) + data
         elif isinstance(value, Global):
             if value not in self.memo:
                 self.memo[value] = struct.pack("<I", len(self.memo))

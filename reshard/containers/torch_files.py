@@ -2,13 +2,14 @@
 
 import io
 from collections.abc import Callable, Iterator
+from math import prod
 from typing import Any
 
 from reshard.containers import pickles
 from reshard.containers.files import OutputFile, Segment
 from reshard.containers.pickles import Call, Global, Persistent
 from reshard.containers.safetensors import MAX_AXES, refuse_lfs_pointer
-from reshard.containers.zips import Content, Window, Zip, zip_segments
+from reshard.containers.zips import MAX_READ_NBYTES, Content, Window, Zip, zip_segments
 from reshard.errors import InputError
 from reshard.storage.base import SMALL_READ, File
 from reshard.storage.stores import concurrently
@@ -16,8 +17,14 @@ from reshard.tensors import boxes, dtypes
 from reshard.tensors.dtypes import DType
 from reshard.tensors.sources import Enclosed, Stored
 from reshard.tensors.tensor import Tensor
+from reshard.units import show_size
 
 MAX_DEPTH = 64
+MAX_OPERATIONS = 10_000_000
+MAX_ENTRIES = 1_000_000
+MAX_NAME_LENGTH = 1024
+# A stride of zero makes a tensor larger than its storage.
+MAX_EXPANDED_NBYTES = 250_000_000
 
 # A pickled number. From protocol 4 on, a frame's length stands before it.
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
@@ -34,6 +41,18 @@ def dtype_of(value: Any, shown: str) -> DType:
     if dtype := _STORAGES.get(name) or dtypes.BY_TORCH_NAME.get(name) or (name == "UntypedStorage" and dtypes.U8):
         return dtype
     raise InputError(f"{shown} holds a tensor of the type {name}, which reshard does not read")
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 56
+
+
+def _storage_id(storage: Any) -> tuple[Any, str, int]:
+    """A storage's class, key and length. In a legacy file a sixth field once made it a view of another."""
+    _, kind, key, _, numel = storage.id[:5]
+    if type(key) is not str or len(key) > MAX_NAME_LENGTH or not _is_count(numel) or any(storage.id[5:6]):
+        raise ValueError("an impossible storage")
+    return kind, key, numel
 
 
 class TorchFile:
@@ -53,22 +72,26 @@ class TorchFile:
             refuse_lfs_pointer(file.shown, head)
         self._zip = Zip(self._window)
         self._folder = next(iter(self._zip.members), "").partition("/")[0]
-        self.value = pickles.interpret(self._zip.read(f"{self._folder}/data.pkl"), file.shown)
+        self.value = pickles.interpret(self._zip.read(f"{self._folder}/data.pkl"), file.shown, MAX_OPERATIONS)
         order = self._zip.members.get(f"{self._folder}/byteorder")
         if order and order.size != len("little"):
             raise InputError(f"{file.shown} was saved on a big-endian machine")
 
     def _read_legacy(self) -> Any:
         """Five pickles, then each storage with its element count before it, in the order that the fifth lists."""
-        stream = io.BufferedReader(self._window, SMALL_READ)
-        _, _, _, value, keys = (pickles.interpret(stream, self.file.shown) for _ in range(5))
+        stream = io.BufferedReader(Window.of(self.file, 0, min(self.file.size, MAX_READ_NBYTES)), SMALL_READ)
+        _, _, _, value, keys = (pickles.interpret(stream, self.file.shown, MAX_OPERATIONS) for _ in range(5))
         position, sizes = stream.tell(), {}
         try:
             for storage in _persistents(value):
-                sizes[storage.id[2]] = storage.id[4] * dtype_of(storage.id[1], self.file.shown).itemsize
+                if storage.id[0] == "storage":
+                    kind, key, numel = _storage_id(storage)
+                    sizes[key] = numel * dtype_of(kind, self.file.shown).itemsize
             for key in keys:
-                self._starts[key] = (position + 8, int(sizes[key]))
-                position += 8 + int(sizes[key])
+                if type(key) is not str:
+                    raise ValueError("a key is not text")
+                self._starts[key] = (position + 8, sizes[key])
+                position += 8 + sizes[key]
         except (TypeError, LookupError, ValueError, OverflowError) as error:
             raise InputError(f"{self.file.shown} has a damaged list of storages: {error!r}") from None
         if position != self.file.size:
@@ -85,25 +108,28 @@ class TorchFile:
         """The array that a pickled tensor or parameter describes."""
         call, shown = plain_tensor(value), self.file.shown
         if call is None:
-            raise InputError(f"{shown} holds {value!r} where a plain tensor belongs")
+            raise InputError(
+                f"{shown} holds {value if isinstance(value, Call) else type(value).__name__} where a plain tensor belongs"
+            )
         try:
             storage, offset, shape, strides = call.args[:4]
-            dtype = dtype_of(call.args[6] if call.name.endswith("v3") else storage.id[1], shown)
-            numbers = (offset, *shape, *strides)
-            if (
-                len(shape) != len(strides)
-                or len(shape) > MAX_AXES
-                or not all(type(n) is int and n >= 0 for n in numbers)
-            ):
+            kind, key, _ = _storage_id(storage)
+            dtype = dtype_of(call.args[6] if call.name.endswith("v3") else kind, shown)
+            if not (len(shape) == len(strides) <= MAX_AXES and all(map(_is_count, (offset, *shape, *strides)))):
                 raise ValueError("an impossible shape, stride or offset")
-            if any(isinstance(flags, dict) and any(flags.values()) for flags in call.args[6:]):
+            if any(isinstance(flags, dict) and (flags.get("conj") or flags.get("neg")) for flags in call.args[6:8]):
                 raise ValueError("a lazily negated or conjugated tensor")
-            start, nbytes = self._storage(str(storage.id[2]))
+            start, nbytes = self._storage(key)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise InputError(f"{shown} holds a damaged tensor: {error!r}") from None
         array = Stored(self.file, start + offset * dtype.itemsize, dtype, tuple(shape), tuple(strides))
         if 0 not in shape and array.span(boxes.whole(array.shape))[1] > start + nbytes:
             raise InputError(f"{shown} holds a tensor that reaches past the end of its storage")
+        if prod(shape) * dtype.itemsize > max(nbytes, MAX_EXPANDED_NBYTES):
+            raise InputError(
+                f"{shown} holds a tensor that repeats its storage beyond the limit of {show_size(MAX_EXPANDED_NBYTES)}; "
+                "save it with .contiguous()"
+            )
         return array
 
     def tensor(self, value: Any) -> Tensor:
@@ -142,20 +168,29 @@ def _persistents(root: Any) -> Iterator[Persistent]:
             pending += value.values() if isinstance(value, dict) else value
 
 
-def flattened(value: Any, shown: str) -> dict[str, Any]:
-    """The leaves of nested dicts, under their keys joined by dots."""
+def _may_hold_tensors(value: Any) -> bool:
+    """A list that starts and ends with numbers or text, such as a generator's state, is not searched."""
+    return type(value) in (list, tuple) and not {*map(type, value[:1] + value[-1:])} <= {int, float, str}
+
+
+def flattened(value: Any, shown: str, sequences: bool = False) -> dict[str, Any]:
+    """The leaves of nested dicts, under their keys joined by dots. With `sequences`, lists and tuples nest too."""
     leaves: dict[str, Any] = {}
-    pending, seen = [("", value, 0)], set()
+    pending, count = [("", value, 0)], 0
     while pending:
-        prefix, mapping, depth = pending.pop()
+        prefix, nest, depth = pending.pop()
         if depth > MAX_DEPTH:
             raise InputError(f"{shown} nests deeper than the limit of {MAX_DEPTH}")
-        seen.add(id(mapping))
-        for key, item in mapping.items():
+        if (count := count + len(nest)) > MAX_ENTRIES:
+            raise InputError(f"{shown} holds more than the limit of {MAX_ENTRIES:,} entries")
+        for key, item in nest.items() if isinstance(nest, dict) else enumerate(nest):
             name = f"{prefix}{key if isinstance(key, str | int) else '?'}"
-            if isinstance(item, dict) and id(item) not in seen:
+            is_nest = isinstance(item, dict) or (sequences and _may_hold_tensors(item))
+            if len(name) > MAX_NAME_LENGTH:
+                raise InputError(f"{shown} holds a name longer than the limit of {MAX_NAME_LENGTH:,} characters")
+            if is_nest:
                 pending.append((f"{name}.", item, depth + 1))
-            elif name in leaves:
+            elif name in leaves and (isinstance(key, str | int) or isinstance(item, Call)):
                 raise InputError(f"{shown} holds two entries named {name}")
             else:
                 leaves[name] = item
@@ -167,10 +202,11 @@ def read_state_dict(file: File) -> dict[str, Tensor]:
     saved = TorchFile(file)
     if not isinstance(saved.value, dict):
         raise InputError(f"{file.shown} does not hold a state dict; save `model.state_dict()`, not the model")
-    leaves = flattened(saved.value, file.shown)
-    return saved.tensors(
-        {name: v for name, v in leaves.items() if isinstance(v, Call) and v.name.startswith("_rebuild")}
-    )
+    leaves = flattened(saved.value, file.shown, sequences=True)
+    values = {name: v for name, v in leaves.items() if isinstance(v, Call) and v.name.startswith("_rebuild")}
+    if odd := next((name for name in values if not name.isprintable()), None):
+        raise InputError(f"{file.shown} holds a tensor whose name is not printable text: {odd!r}")
+    return saved.tensors(values)
 
 
 class Embedded(Enclosed):

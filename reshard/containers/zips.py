@@ -1,5 +1,6 @@
 """Uncompressed zips: finding members by ranged reads, and laying one out so that it can be written in parts."""
 
+import functools
 import io
 import struct
 import zipfile
@@ -14,12 +15,13 @@ from reshard.errors import InputError
 from reshard.storage.base import File
 from reshard.storage.stores import read
 from reshard.tensors.tensor import Tensor
-from reshard.units import MIB, show_size
+from reshard.units import KIB, show_size
 
 # Takes an offset and a size, and gives fewer bytes only at the end of the file.
 Read = Callable[[int, int], bytes]
 
-MAX_READ_NBYTES = 512 * MIB
+MAX_READ_NBYTES = 100_000_000
+_END_NBYTES = 4 * KIB
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _ALIGNMENT = 64
@@ -39,9 +41,17 @@ class Window(io.RawIOBase):
     def of(cls, file: File, start: int = 0, size: int | None = None) -> "Window":
         if size is not None and not 0 <= start <= start + size <= file.size:
             raise InputError(f"{file.shown} is cut short: it has {file.size:,} bytes, and needs {start + size:,}")
-        return cls(
-            lambda offset, nbytes: read(file, offset, nbytes), start, file.size if size is None else size, file.shown
-        )
+        size = file.size if size is None else size
+        # A zip is opened by many small reads at its two ends, so each end is fetched once.
+        end = functools.cache(lambda at: read(file, at, min(size, _END_NBYTES)))
+
+        def fetch(offset: int, nbytes: int) -> bytes:
+            for at in (start, start + max(0, size - _END_NBYTES)):
+                if at <= offset and offset + nbytes <= at + _END_NBYTES:
+                    return end(at)[offset - at :][:nbytes]
+            return read(file, offset, nbytes)
+
+        return cls(fetch, start, size, file.shown)
 
     def at(self, offset: int, nbytes: int) -> bytes:
         nbytes = min(nbytes, self.size - offset)
@@ -76,6 +86,7 @@ class Member(NamedTuple):
     header_offset: int
     size: int
     compressed: bool
+    crc32: int
 
 
 class Zip:
@@ -90,7 +101,8 @@ class Zip:
             refuse_lfs_pointer(window.shown, window.at(0, 64))
             raise InputError(f"{window.shown} is not a whole zip archive; is it cut short? ({error})") from None
         self.members = {
-            i.filename: Member(i.header_offset, i.file_size, bool(i.compress_type or i.flag_bits & 1)) for i in infos
+            i.filename: Member(i.header_offset, i.file_size, bool(i.compress_type or i.flag_bits & 1), i.CRC)
+            for i in infos
         }
         if len(self.members) != len(infos):
             raise InputError(f"{window.shown} holds two members of one name")
@@ -113,7 +125,11 @@ class Zip:
         return self.window.start + member.header_offset + skip, head
 
     def read(self, name: str) -> bytes:
-        return self.locate(name, self.window.size)[1]
+        """A whole member, checked against its CRC-32 unless the writer left that zero."""
+        data = self.locate(name, self.window.size)[1]
+        if self.members[name].crc32 not in (0, zlib.crc32(data)):
+            raise InputError(f"{self.window.shown} is damaged: its member {name} fails its checksum")
+        return data
 
 
 # A member is literal bytes, followed by a tensor or by nothing.
