@@ -10,7 +10,7 @@ from reshard.tensors import boxes
 from reshard.tensors.boxes import Box, Shape
 from reshard.tensors.dtypes import DType
 from reshard.tensors.ops import Same
-from reshard.tensors.quantised import Scaled, is_scaled, split_scales
+from reshard.tensors.quantised import combine_scaled, is_scaled
 from reshard.tensors.sources import Enclosed, Stored
 from reshard.tensors.tensor import Tensor, placed
 
@@ -28,8 +28,7 @@ def replicas(name: str, copies: Sequence[Tensor]) -> Tensor:
     if len({copy.dtype for copy in copies}) > 1:
         raise InputError(f"the copies of {name} have different dtypes")
     if is_scaled(copies[0]):
-        codes, scales, blocks = zip(*(split_scales(name, copy) for copy in copies))
-        return Tensor.of(Scaled(replicas(name, codes), replicas(name, scales), blocks[0]))
+        return combine_scaled(name, copies, replicas)
     distinct = list({_place(copy): copy for copy in copies}.values())
     return distinct[0] if len(distinct) == 1 else Tensor.of(Same(name, distinct))
 
