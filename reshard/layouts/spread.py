@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from reshard.errors import DoesNotFitError, InputError
+from reshard.errors import DoesNotFitError
 from reshard.families.model import Model
 from reshard.families.schema import EMBED, Axes, Axis, Slot, layers_key
 from reshard.layouts.base import Parallel, Rank
@@ -56,7 +56,7 @@ def first_stages_longer(layers: int, pp: int) -> list[int]:
 
 def equal_stages(layers: int, pp: int) -> list[int]:
     if layers % pp:
-        raise InputError(f"--pp {pp} does not divide {layers} layers; valid sizes: {_divisors(layers)}")
+        raise DoesNotFitError(f"--pp {pp} does not divide {layers} layers; valid sizes: {_divisors(layers)}")
     return [layers // pp] * pp
 
 
@@ -83,6 +83,8 @@ class Spread:
     local_experts: bool = False
     # Whether the last stage of a tied model repeats the embedding.
     repeat_embedding: bool = False
+    # Whether every stage holds all that lies outside the layers.
+    ends_everywhere: bool = False
 
     def box(self, role: str, axes: Axes, parallel: Parallel, rank: Rank) -> Box:
         cuts, box = self.by_role.get(role, self.cuts), []
@@ -110,7 +112,9 @@ class Spread:
         known_boxes: dict[tuple[str, Axes], list[Box]] = {}
         for slot, tensor in model.tensors.items():
             local, holders = slot, range(parallel.tp)
-            if slot.layer is None:
+            if slot.layer is None and self.ends_everywhere:
+                stages = set(range(parallel.pp))
+            elif slot.layer is None:
                 stages = {0 if family.row(slot).stage == "first" else parallel.pp - 1}
                 stages |= {parallel.pp - 1} if slot == EMBED and self.repeat_embedding and model.tied else set()
             else:
@@ -130,9 +134,8 @@ class Spread:
     def check(self, model: Model, parallel: Parallel) -> None:
         depths = [model.sizes[layers_key(s)].count for s in {t.stack for t in model.tensors if t.layer is not None}]
         if parallel.pp > min(depths, default=1):
-            raise InputError(
-                f"--pp {parallel.pp} is more than the {min(depths)} layers; valid sizes: 1 to {min(depths)}"
-            )
+            most = min(depths, default=1)
+            raise DoesNotFitError(f"--pp {parallel.pp} is more than the {most} layers; valid sizes: 1 to {most}")
         experts = model.sizes["experts"].count if "experts" in model.sizes else 1
         if experts % parallel.ep:
             cause = f"does not divide {experts} experts" if experts > 1 else "needs a mixture of experts"
