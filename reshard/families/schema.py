@@ -98,6 +98,8 @@ class Row:
     stage: Literal["first", "last"] = "last"
     # "encoder" or "decoder", in a model that has both.
     stack: str = ""
+    # A checkpoint may lack it.
+    optional: bool = False
 
     @property
     def template(self) -> str:
@@ -120,6 +122,8 @@ class Family:
     buffers: Sequence[str] = ()
     # Names that some checkpoints store, each a copy of another tensor.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    # Whether transformers fills the aliases only in a tied model, so that an untied one must store them.
+    aliases_need_tying: bool = False
     # Other Hugging Face names that a role may be stored under, without `.weight`.
     other_names: Mapping[str, str] = field(default_factory=dict)
     # Makes the config agree with the stored names, and mean the same to transformers 4 and 5.
@@ -128,6 +132,12 @@ class Family:
     @cached_property
     def _by_role(self) -> dict[tuple[str, str], Row]:
         return {(row.role, row.stack): row for row in self.rows}
+
+    @property
+    def embedding(self) -> Row:
+        if (EMBED.role, "") not in self._by_role:
+            raise InputError(f"the {self.name} family has no row with the role {EMBED.role!r}")
+        return self.row(EMBED)
 
     def row(self, slot: Slot) -> Row:
         return self._by_role[slot.role, slot.stack]
@@ -138,6 +148,14 @@ class Family:
 
     def slots(self, settings: Settings) -> dict[Slot, Axes]:
         sizes = self.sizes(settings)
+        if len(self._by_role) < len(self.rows):
+            raise InputError(f"two rows of the {self.name} family have the same role")
+        for row in self.rows:
+            repeats = [
+                key for mark, key in (("{layer}", layers_key(row.stack)), ("{expert}", "experts")) if mark in row.name
+            ]
+            if absent := [key for key in repeats if key not in sizes]:
+                raise InputError(f"the sizes of the {self.name} family lack {absent[0]!r}, which repeats {row.name}")
         return dict(slot for row in self.rows for slot in _unfold(row, settings, sizes))
 
 
@@ -152,6 +170,8 @@ def _unfold(row: Row, settings: Settings, sizes: Mapping[str, Axis]) -> Iterator
         raise InputError(f"the config describes more than {MAX_SLOTS // 10:,} layers or experts in all")
     for layer in layers:
         if _holds(row.when, settings, layer):
+            if absent := [key for key in row.axes if key not in sizes]:
+                raise InputError(f"the family's sizes lack {absent[0]!r}, an axis of {row.name}")
             axes = tuple(sizes[key] for key in row.axes)
             params = {"weight": axes} | ({"bias": axes[:1]} if _holds(row.bias, settings, layer) else {})
             for expert in experts:

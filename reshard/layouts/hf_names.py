@@ -1,18 +1,23 @@
 """Hugging Face names, both ways. Every layout that stores whole models under them goes through here."""
 
+import fnmatch
+import re
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from reshard.families.config import with_text
+from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.parts import LAYER
-from reshard.families.schema import EMBED, HEAD, Config, Family, Row, Slot
+from reshard.families.schema import HEAD, Config, Family, Row, Slot
 from reshard.layouts.base import Named
 from reshard.layouts.derive import read_back, skeleton
+from reshard.layouts.lora.adapter import Adapter, embedded_adapter
+from reshard.layouts.lora.merge import merge
 from reshard.layouts.rules import Rule, arrange, end_to_end
 from reshard.layouts.scales import opaque_quantisation, with_scales
 from reshard.layouts.source import Source
+from reshard.layouts.tying import is_language_model, with_no_head_stored
+from reshard.layouts.wrappers import around_text_model, ends_of, find_prefixes, ways_in
 from reshard.tensors.tensor import Tensor, interleave
 
 FUSED_EXPERTS = (
@@ -58,52 +63,74 @@ def to_named(model: Model, naming: Naming = Naming()) -> Named:  # noqa: B008
     return arrange(model, hf_rules(model, naming), model.tensors) | dict(model.extras)
 
 
+def with_aliases(model: Model, named: Named) -> Named:
+    """With the copies that transformers would otherwise leave at random values."""
+    if not (model.family and model.family.aliases_need_tying) or model.settings.get("tie_word_embeddings"):
+        return named
+    return named | {
+        model.as_stored(alias): named[model.as_stored(name)] for alias, name in model.family.aliases.items()
+    }
+
+
 def from_named(source: Source, stored: Mapping[str, Tensor], config: Config | None = None) -> Model:
-    """The model that whole tensors under Hugging Face names make up, of any architecture."""
+    """The model that whole tensors under Hugging Face names make up, of any architecture.
+
+    A LoRA adapter among them is merged.
+    """
     config = source.config() if config is None else config
     tensors = source.sift(stored)
-    if opaque_quantisation(config):
-        return Model(None, config, extras=tensors, findings=source.findings)
-    tensors = with_scales(tensors, config)
-    model = source.model(config, tensors)
-    if (family := model.family) is None:
-        return model.but(extras=tensors)
-    model = model.but(prefixes=_prefixes(family, tensors))
-    tensors = source.discard(
-        tensors, lambda name: any(fnmatchcase(name, glob) for glob in family.buffers), "a buffer that loaders rebuild"
-    )
-    naming = _naming(model, family, tensors)
-    names = {
-        rule.roles[0]: rule.name.format(param="weight") for rule in hf_rules(model, naming) if "{l" not in rule.name
-    }
-    embed, head = names[EMBED.role], names[HEAD.role]
+    is_opaque = opaque_quantisation(config)
+    model = Model(None, config, findings=source.findings) if is_opaque else source.model(config, tensors)
+    adapter, tensors = embedded_adapter(source, model, tensors)
+    if not is_opaque:
+        tensors = with_scales(tensors, config)
+    if model.family:
+        model, tensors = _located(source, model, tensors)
+    return _filled(source, *(merge(source, model, tensors, adapter) if adapter else (model, tensors)))
+
+
+def with_adapter(source: Source, model: Model, adapter: Adapter) -> Model:
+    """A model from any layout, with an adapter merged."""
+    for kind, tensors in model.companions.items():
+        model.findings.drop((f"{kind}.{model.name_of(slot)}" for slot in tensors), "optimizer state of the base model")
+    return _filled(source, *merge(source, model.but(companions={}), to_named(model), adapter))
+
+
+def _located(source: Source, model: Model, tensors: Named) -> tuple[Model, Named]:
+    """The model with its prefixes and tying settled, and the tensors without old buffers and second names."""
+    family = model.family
+    assert family is not None
+    if (prefixes := find_prefixes(model, tensors)) is None and not source.options.family:
+        source.findings.note(f"found no single {family.name} model inside the wrapper, so it counts as unknown")
+        return Model(None, model.config, findings=source.findings), tensors
+    model = model.but(prefixes=prefixes or {})
+    buffers = re.compile("|".join(map(fnmatch.translate, family.buffers)))
+    tensors = source.discard(tensors, buffers.fullmatch, "a buffer that loaders rebuild")
     for alias, name in family.aliases.items():
         if copy := tensors.pop(model.as_stored(alias), None):
             name = model.as_stored(name)
             tensors[name] = source.combine(name, [tensors[name], copy]) if name in tensors else copy
+    embed, head = ends_of(model, tensors)
+    if embed not in tensors and (flags := ways_in(family, tensors)):
+        raise InputError(
+            f"{source.folder} has no {embed}, and holds the model under another name; add {' or '.join(flags)}"
+        )
     if embed not in tensors and head in tensors and model.settings.get("tie_word_embeddings"):
         tensors[embed] = tensors.pop(head)
-    has_head = head in tensors or (_is_language_model(config) and model.settings.get("tie_word_embeddings") is False)
-    if not has_head and _is_language_model(config) and not model.settings.get("tie_word_embeddings"):
-        model = model.but(config=with_text(model.config, {"tie_word_embeddings": True}))
-        source.findings.note("the model stores no head, so its config now says that it is tied")
-    outline = skeleton(model, has_head)
-    if not has_head and not _is_language_model(config):
+    return model if head in tensors or not head else with_no_head_stored(model), tensors
+
+
+def _filled(source: Source, model: Model, tensors: Named) -> Model:
+    if model.family is None:
+        return model.but(extras=tensors)
+    naming, is_stored = _naming(model, model.family, tensors), ends_of(model, tensors)[1] in tensors
+    if is_stored or is_language_model(model.config):
+        outline = skeleton(model, is_stored or not model.settings.get("tie_word_embeddings"))
+    else:
+        outline = skeleton(model, False)
         outline = outline.but(tensors={slot: t for slot, t in outline.tensors.items() if slot.role != HEAD.role})
-    return read_back(source, outline, lambda slots: {"": to_named(slots, naming)}, {"": tensors})
-
-
-def _is_language_model(config: Config) -> bool:
-    """Whether the architecture has a head over the vocabulary, as a classifier or a bare base model has not."""
-    names = config.get("architectures") or ["LM"]
-    return any("LM" in str(name) or "Generation" in str(name) for name in names)
-
-
-def _prefixes(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """A checkpoint of the bare base model lacks the family's prefix."""
-    bare = family.name_of(EMBED).removeprefix(family.prefix)
-    is_bare = family.prefix and bare in tensors and not any(name.startswith(family.prefix) for name in tensors)
-    return {family.prefix: ""} if is_bare else {}
+    model = read_back(source, outline, lambda slots: {"": to_named(slots, naming)}, {"": tensors})
+    return model.but(replicated=model.replicated | around_text_model(model))
 
 
 def _naming(model: Model, family: Family, tensors: Mapping[str, Tensor]) -> Naming:

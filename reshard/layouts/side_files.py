@@ -12,38 +12,48 @@ from reshard.layouts.source import Source
 from reshard.storage.base import STAGING, File
 from reshard.storage.folder import Folder, read_text
 
-TOKENIZER_FILES = (
+_VOCABULARIES = (
     "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
     "vocab.json",
-    "merges.txt",
     "vocab.txt",
     "tekken.json",
     "*.model",
     "tokenizer.model.v[0-9]*",
     "*.tiktoken",
+)
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-_MODEL_FILES = ("generation_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_MODEL_FILES += ("processor_config.json",)  # type: ignore[assignment]
+_MODEL_FILES = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
 _QUANTISATION_FILES = ("quantize_config.json", "hf_quant_config.json")
 _PAPERS = ("readme", "readme.*", "license*", "licence*", "notice", "notice.*", "use_policy.*")
 # What the job writes itself, or would mistake for its own.
-_OURS = ("config.json", "reshard.json", "*.index.json", "INCOMPLETE.safetensors")
+_OURS: tuple[str, ...] = ("config.json", "reshard.json", "*.index.json", "INCOMPLETE.safetensors")
+# Beside merged weights, these would make transformers apply the adapter again.
+_OURS += ("adapter_config.json", "adapter_model.*")
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".npz")
+_DEEPEST = 8
 
 
 def _paths(folder: Folder, patterns: Sequence[str], above: str = "") -> Iterator[str]:
     """Every file at the top, and those in the subfolders that a pattern names."""
     yield from (above + name for name in folder.files)
-    depth = above.count("/")
+    depth, nested = above.count("/"), [pattern.split("/") for pattern in patterns if "/" in pattern]
     for name in folder.folders:
-        below = [pattern.split("/") for pattern in patterns if pattern.count("/") > min(depth, pattern.count("/") - 1)]
-        wanted = any(len(parts) > 1 and fnmatchcase(name, parts[min(depth, len(parts) - 1)]) for parts in below)
-        if wanted and name != STAGING and depth < 8:
+        wanted = any(fnmatchcase(name, parts[min(depth, len(parts) - 1)]) for parts in nested)
+        if wanted and name != STAGING and depth < _DEEPEST:
             yield from _paths(folder.sub(name), patterns, f"{above}{name}/")
 
 
@@ -73,36 +83,38 @@ def allowed_files(folder: Folder, patterns: Sequence[str]) -> dict[str, File]:
 
 
 def has_tokenizer(model: Model) -> bool:
-    return any(_fits(name, TOKENIZER_FILES) for name in model.side_files)
+    return any(_fits(name, _VOCABULARIES) for name in model.side_files)
+
+
+def _left_behind(home: Folder) -> list[str]:
+    used = {file.shown for file in home.inputs}
+    files = [name for name, file in home.files.items() if file.shown not in used and name != "reshard.json"]
+    return files + [f"{name}/" for name in home.folders if not any(url.startswith(f"{home}/{name}/") for url in used)]
 
 
 def gather_side_files(source: Source, model: Model) -> Model:
-    """A tokenizer comes whole from the first folder that has one; any other file from the first that has it."""
-    homes = [*source.homes, *([source.given_config[0]] if source.given_config else [])]
+    """A tokenizer comes whole from the first folder that has one; any other file from the first that has it.
+
+    An adapter's folder is the first, since training may have added tokens or a chat template.
+    """
+    adapter = [source.given_adapter[0]] if source.given_adapter else []
+    config = [source.given_config[0]] if source.given_config else []
     patterns = [*_MODEL_FILES, *_QUANTISATION_FILES, *(["*.py"] if model.config.get("auto_map") else [])]
-    weights = set(source.folder.inputs)
-    for home in homes:
-        own = home in source.homes
-        papers = [name for name in home.files if own and _fits(name.lower(), _PAPERS)]
-        wanted = [*patterns, *papers, *(source.options.include if own else ())]
+    weights = {file for file in source.folder.inputs if file.name.endswith(_WEIGHTS)}
+    for home in [*adapter, *source.homes, *config]:
+        papers = [name for name in home.files if home in source.homes and _fits(name.lower(), _PAPERS)]
+        wanted = [*patterns, *papers, *(() if home in config else source.options.include)]
         found = allowed_files(home, wanted if has_tokenizer(model) else [*wanted, *TOKENIZER_FILES])
-        found = {
-            path: file for path, file in found.items() if file not in weights or not _fits(path, ["*.safetensors"])
-        }
+        found = {path: file for path, file in found.items() if file not in weights}
         model = model.but(side_files={**found, **model.side_files})
-    if idle := [
-        pattern for pattern in source.options.include if not any(_fits(p, [pattern]) for p in model.side_files)
-    ]:
-        raise InputError(f"--include {idle[0]!r} matches no side file in {source.folder}")
-    if config := source.config_file():
-        model = model.but(side_files={**model.side_files, "config.json": read_text(config).encode()})
-    used = {file.shown for file in source.folder.inputs}
-    for home in source.homes:
-        source.findings.left_behind += [
-            name for name, file in home.files.items() if file.shown not in used and name != "reshard.json"
-        ]
-        inner = {name: f"{home}/{name}/" for name in home.folders}
-        source.findings.left_behind += [f"{n}/" for n, url in inner.items() if not any(u.startswith(url) for u in used)]
+    for pattern in source.options.include:
+        if not any(_fits(path, [pattern]) for path in model.side_files):
+            raise InputError(f"--include {pattern!r} matches no side file in {source.folder}")
+    if file := source.config_file():
+        model = model.but(side_files={**model.side_files, "config.json": read_text(file).encode()})
+    source.findings.left_behind += dict.fromkeys(
+        name for home in [*source.homes, *adapter] for name in _left_behind(home)
+    )
     return model
 
 

@@ -31,6 +31,8 @@ class Source:
     homes: list[Folder] = field(default_factory=list)
     # The (flag, pattern) pairs that have matched a tensor. One that never does is refused.
     matched: set[tuple[str, str]] = field(default_factory=set)
+    # Whether an adapter has been merged.
+    merged: bool = False
 
     def open_other(self, path: str) -> tuple[Folder, str | None]:
         """Another input of the job. It shares the source's storage options if it is on the same kind of store."""
@@ -44,6 +46,11 @@ class Source:
             return None
         folder, name = self.open_other(str(self.options.config))
         return folder, folder.need(name or "config.json")
+
+    @cached_property
+    def given_adapter(self) -> tuple[Folder, str | None] | None:
+        """The folder that `--adapter` names, and the file if it names one."""
+        return None if self.options.adapter is None else self.open_other(str(self.options.adapter))
 
     def config_file(self) -> File | None:
         if self.given_config:
@@ -90,8 +97,10 @@ class Source:
             raise InputError(f"the copies of {name} have different shapes; --drop '{name}' leaves it out")
         return replicas(name, copies)
 
-    def refuse_idle_patterns(self) -> None:
+    def refuse_idle_options(self) -> None:
         options = self.options
+        if options.lora_alpha is not None and not self.merged:
+            raise InputError(f"--lora-alpha is given, and {self.folder} holds no LoRA tensors; --adapter names some")
         given = {
             "--select": [] if options.select is None else [options.select],
             "--drop": options.drop,
