@@ -46,7 +46,7 @@ class Model:
     side_files: Mapping[str, File | bytes] = field(default_factory=dict)
     # The source's parallel sizes, where it records them.
     parallel: Mapping[str, int] = field(default_factory=dict)
-    # Why it cannot be written without `--dtype`, if it cannot.
+    # Why it cannot be written unless `--dtype` dequantises it, if it cannot.
     needs_dtype: str = ""
     findings: Findings = field(default_factory=Findings)
 

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from reshard.errors import InputError, by_pattern, listed
 from reshard.families.model import Findings
 from reshard.layouts.base import Named
+from reshard.layouts.scales import weight_of
 from reshard.options import Reading
 from reshard.tensors.tensor import Tensor
 
@@ -45,7 +46,9 @@ def operate(
                 continue
             matched.add(("--select", options.select))
             name = _unwrapped(selected[0][len(prefix) :], findings)
-        if globs := [p for p in options.drop if any(p == text or fnmatchcase(text, p) for text in (stored, name))]:
+        # An FP8 weight takes its scales along.
+        texts = (stored, name, weight_of(stored, tensors)) if options.drop else ()
+        if globs := [p for p in options.drop if any(p == text or fnmatchcase(text, p) for text in texts)]:
             matched.update(("--drop", glob) for glob in globs)
             findings.drop([stored], f"--drop {globs[0]}")
             continue

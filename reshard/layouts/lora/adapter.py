@@ -19,7 +19,7 @@ _PART = re.compile(
     r"(?P<module>.+)\.(?P<part>lora_(?:embedding_)?[AB]|lora_magnitude_vector)"
     r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?:\.weight|(?P<bias>\.bias))?"
 )
-_COPY = re.compile(r"\.modules_to_save\.(?P<adapter>[^.]+)(?=\.)")
+_COPY = re.compile(r"\.modules_to_save(?:\.(?P<adapter>[^.]+))?(?=\.)")
 _WRAPPED = re.compile(r"\.(?:base_layer|original_module)(?=\.)")
 _ANY_ADAPTER = re.compile(r"\.(?:lora_(?:[ABEab]|embedding_[AB]|magnitude_vector)|base_layer|modules_to_save)(?:\.|$)")
 _PAIRS = ({"lora_A", "lora_B"}, {"lora_embedding_A", "lora_embedding_B"})
@@ -51,6 +51,8 @@ def _sorted_out(tensors: Mapping[str, Tensor], settings: LoraSettings) -> tuple[
             names.add(copy["adapter"])
             home, key = adapter.replacements, _COPY.sub("", name)
             adapter.copies.add(key)
+        elif ".original_module." in name and name.replace(".original_module.", ".") in tensors:
+            continue  # With a resized embedding, peft saves the untrained original beside the trained copy.
         else:
             home, key = others, _WRAPPED.sub("", name)
         if key in home or _ANY_ADAPTER.search(key):

@@ -68,6 +68,7 @@ class _Change:
 class _Merge:
     def __init__(self, source: Source, model: Model, tensors: Named, adapter: Adapter) -> None:
         self.source, self.model, self.adapter, self.tensors = source, model, adapter, dict(tensors)
+        self.stored = set(tensors)
         self.embed, self.head = ends_of(model, tensors)
         self.tied = self.embed in tensors and may_be_tied(model)
         if self.tied:
@@ -88,6 +89,9 @@ class _Merge:
         for module, parts in self.adapter.modules.items():
             self._add(module, parts)
         self._refuse_faults()
+        self.model.findings.drop(
+            (f"{name} of the base" for name in replaced if name in self.stored), "replaced by the adapter"
+        )
         self._settle_vocabulary(replaced)
         return self.model, self.tensors | {name: self._changed(name, change) for name, change in self.changes.items()}
 
