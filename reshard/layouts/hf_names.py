@@ -17,7 +17,7 @@ from reshard.layouts.rules import Rule, arrange, end_to_end
 from reshard.layouts.scales import opaque_quantisation, with_scales
 from reshard.layouts.source import Source
 from reshard.layouts.tying import is_language_model, with_no_head_stored
-from reshard.layouts.wrappers import around_text_model, ends_of, find_prefixes, ways_in
+from reshard.layouts.wrappers import ends_of, find_prefixes, is_around, ways_in
 from reshard.tensors.tensor import Tensor, interleave
 
 FUSED_EXPERTS = (
@@ -104,8 +104,10 @@ def _located(source: Source, model: Model, tensors: Named) -> tuple[Model, Named
         source.findings.note(f"found no single {family.name} model inside the wrapper, so it counts as unknown")
         return Model(None, model.config, findings=source.findings), tensors
     model = model.but(prefixes=prefixes or {})
-    buffers = re.compile("|".join(map(fnmatch.translate, family.buffers)))
-    tensors = source.discard(tensors, buffers.fullmatch, "a buffer that loaders rebuild")
+    buffers = re.compile("|".join(map(fnmatch.translate, [*family.buffers, "*.position_ids"])))
+    tensors = source.discard(
+        tensors, lambda name: buffers.match(name) and not is_around(model, name), "a buffer that loaders rebuild"
+    )
     for alias, name in family.aliases.items():
         if copy := tensors.pop(model.as_stored(alias), None):
             name = model.as_stored(name)
@@ -123,6 +125,7 @@ def _located(source: Source, model: Model, tensors: Named) -> tuple[Model, Named
 def _filled(source: Source, model: Model, tensors: Named) -> Model:
     if model.family is None:
         return model.but(extras=tensors)
+    model = model.but(extras={})
     naming, is_stored = _naming(model, model.family, tensors), ends_of(model, tensors)[1] in tensors
     if is_stored or is_language_model(model.config):
         outline = skeleton(model, is_stored or not model.settings.get("tie_word_embeddings"))
@@ -130,7 +133,7 @@ def _filled(source: Source, model: Model, tensors: Named) -> Model:
         outline = skeleton(model, False)
         outline = outline.but(tensors={slot: t for slot, t in outline.tensors.items() if slot.role != HEAD.role})
     model = read_back(source, outline, lambda slots: {"": to_named(slots, naming)}, {"": tensors})
-    return model.but(replicated=model.replicated | around_text_model(model))
+    return model.but(replicated=model.replicated | {name for name in model.extras if is_around(model, name)})
 
 
 def _naming(model: Model, family: Family, tensors: Mapping[str, Tensor]) -> Naming:

@@ -52,12 +52,10 @@ def find_prefixes(model: Model, names: Collection[str]) -> dict[str, str] | None
     return {ours: theirs for ours, theirs in prefixes.items() if ours != theirs}
 
 
-def around_text_model(model: Model) -> frozenset[str]:
-    """A wrapper's own tensors, which every rank gets whole."""
-    if not (model.family and is_wrapper(model.config)):
-        return frozenset()
-    inside = model.as_stored(model.family.prefix)
-    return frozenset(name for name in model.extras if not (inside and name.startswith(inside)))
+def is_around(model: Model, name: str) -> bool:
+    """Whether a tensor is a wrapper's own, outside the text model. Every rank gets those whole."""
+    inside = model.as_stored(model.family.prefix) if model.family else ""
+    return is_wrapper(model.config) and not (inside and name.startswith(inside))
 
 
 def ends_of(model: Model, names: Collection[str]) -> tuple[str, str]:
@@ -77,6 +75,6 @@ def ways_in(family: Family, names: Collection[str]) -> list[str]:
     """The flags that would each bring the embedding to where the family has it."""
     embed = _embedding(family)
     if starts := _starts(names, embed):
-        return [f"--select {shlex.quote(start[:-1])}" for start in starts if start]
+        return [f"--select {shlex.quote(start[:-1])}" for start in sorted(starts) if start]
     bare = embed.removeprefix(family.prefix)
     return [f"--rename {shlex.quote(f'{start}={family.prefix}')}" for start in _starts(names, bare) if start]

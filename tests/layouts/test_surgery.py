@@ -1,6 +1,7 @@
 """Surgery by flag. Where an error shows a flag, the test pastes it."""
 
 import shlex
+from itertools import pairwise
 
 import pytest
 import torch
@@ -33,13 +34,13 @@ def advice(flag, source, out, **options):
     with pytest.raises(InputError) as refusal:
         reshard.convert(source, out, **options)
     words = shlex.split(next(line[line.index(flag) :] for line in str(refusal.value).splitlines() if flag in line))
-    return [value for word, value in zip(words, words[1:]) if word == flag]
+    return [value for word, value in pairwise(words) if word == flag]
 
 
 def test_select_takes_one_model_of_several(tiny, state, tmp_path):
     ema = {name: tensor / 2 for name, tensor in state.items()}
     torch.save({"live": under("module.", state), "ema": under("_orig_mod.", ema), "step": 7}, tmp_path / "run.pt")
-    assert advice("--select", tmp_path / "run.pt", tmp_path / "out", config=tiny()) == ["live.module", "ema"]
+    assert advice("--select", tmp_path / "run.pt", tmp_path / "out", config=tiny()) == ["ema", "live.module"]
     report = reshard.convert(tmp_path / "run.pt", tmp_path / "out", config=tiny(), select="ema")
     models.assert_same(models.tensors(tmp_path / "out"), ema)
     assert {item["rule"] for item in report.as_dict()["dropped"]} == {"--select"}
@@ -55,7 +56,8 @@ def test_select_stops_at_a_dot(write, state, tmp_path):
 def test_the_flags_in_the_error_settle_every_unclaimed_tensor(write, state, tmp_path):
     strangers = VALUE_HEAD | {f"model.layers.{n}.mlp.gain": torch.ones(2) for n in range(3)}
     source = write(state | strangers)
-    assert (drop := advice("--drop", source, tmp_path / "a", tp=2)) == ["model.layers.*.mlp.gain", "v_head.*"]
+    drop = advice("--drop", source, tmp_path / "a", tp=2)
+    assert drop == ["model.layers.*.mlp.gain", "v_head.*"]
     reshard.convert(source, tmp_path / "a", tp=2, drop=drop)
     reshard.convert(tmp_path / "a", tmp_path / "dropped")
     models.assert_same(models.tensors(tmp_path / "dropped"), state)
@@ -83,7 +85,8 @@ def test_a_classifier(tiny, tmp_path):
 def test_a_renamed_llama(tiny, write, state, tmp_path):
     source = write({name.replace("model.", "backbone."): t for name, t in state.items()}, model_type="alpaca")
     assert advice("--family", source, tmp_path / "ranks", tp=2) == ["NAME"]
-    assert (rename := advice("--rename", source, tmp_path / "ranks", tp=2, family="llama")) == ["backbone.=model."]
+    rename = advice("--rename", source, tmp_path / "ranks", tp=2, family="llama")
+    assert rename == ["backbone.=model."]
     reshard.convert(source, tmp_path / "ranks", tp=2, family="llama", rename=rename)
     assert models.config_of(tmp_path / "ranks")["model_type"] == "alpaca"
     reshard.convert(tmp_path / "ranks", tmp_path / "out", config=tiny())
