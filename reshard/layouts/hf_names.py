@@ -123,10 +123,10 @@ def _located(source: Source, model: Model, tensors: Named) -> tuple[Model, Named
 
 
 def _filled(source: Source, model: Model, tensors: Named) -> Model:
-    if model.family is None:
+    if (family := model.family) is None:
         return model.but(extras=tensors)
     model = model.but(extras={})
-    naming, is_stored = _naming(model, model.family, tensors), ends_of(model, tensors)[1] in tensors
+    naming, is_stored = _naming(model, family, tensors), ends_of(model, tensors)[1] in tensors
     if is_stored or is_language_model(model.config):
         outline = skeleton(model, is_stored or not model.settings.get("tie_word_embeddings"))
     else:

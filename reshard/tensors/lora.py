@@ -9,7 +9,7 @@ import numpy as np
 from reshard.errors import ValuesError
 from reshard.tensors.boxes import Box, Shape
 from reshard.tensors.dtypes import F32, DType
-from reshard.tensors.sources import Array, Computed, Prepared
+from reshard.tensors.sources import Array, Computed, Prepared, Source
 from reshard.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -128,6 +128,7 @@ def _bands(shape: Shape) -> Iterator[tuple[int, int]]:
 
 def rounded_anew(tensor: Tensor, dtype: DType) -> Tensor | None:
     """A tensor of adapted weights in another type, still rounded only once. None for any other tensor."""
+    sources: dict[Source, Source]
     sources = {piece.source: piece.source.to(dtype) for piece in tensor.pieces if isinstance(piece.source, Adapted)}
     if not sources or any(piece.source not in sources for piece in tensor.pieces):
         return None

@@ -125,7 +125,9 @@ def test_a_base_in_another_layout(tiny, plain, tmp_path):
 def test_bytes_depend_on_no_cut(tiny, tmp_path, dora):
     base = tiny(intermediate_size=4500, hidden_size=136, num_hidden_layers=1, vocab_size=8001)
     targets = ["up_proj", "down_proj", "embed_tokens"]
-    adapter, expected = adapters.save(adapters.trained(base, target_modules=targets, use_dora=dora, r=33), tmp_path)
+    # In F32, peft's own norm of so long a column is several roundings off.
+    model = adapters.trained(base, target_modules=targets, use_dora=dora, r=33).double()
+    adapter, expected = adapters.save(model, tmp_path)
     reshard.convert(adapter, tmp_path / "whole", workers=1)
     assert_within_one_rounding(models.tensors(tmp_path / "whole"), models.tensors(expected))
     reshard.convert(adapter, tmp_path / "ranks", tp=4, workers=3, memory="24MiB")

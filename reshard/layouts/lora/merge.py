@@ -150,7 +150,7 @@ class _Merge:
             self._add_bias(module, name.removesuffix("weight") + "bias", Update(bias.unsqueeze(1), _ONE, scale))
         update = Update(a.transposed(), b.transposed(), scale) if flipped else Update(b, a, scale)
         wanted = parts.get("lora_magnitude_vector")
-        self._update(target, update, wanted and Lengths(wanted, int(flipped)))
+        self._update(target, update, Lengths(wanted, int(flipped)) if wanted else None)
 
     def _add_bias(self, module: str, name: str, update: Update) -> None:
         if name in self.tensors:
