@@ -116,7 +116,9 @@ class Shaping(Strict):
     set: Annotated[dict[str, str | bool | int | float], BeforeValidator(_pairs)] = _option(
         {}, "KEY=VALUE", "An option of the target layout."
     )
-    resize: Annotated[dict[str, int], BeforeValidator(_pairs)] = _option({}, "KEY=N", "A new size, by its config key.")
+    resize: Annotated[dict[str, Annotated[int | str, Field(union_mode="left_to_right")]], BeforeValidator(_pairs)] = (
+        _option({}, "KEY=N", "A new size, by its config key.")
+    )
     random_seed: Annotated[int, Field(ge=0, lt=1 << 63)] = _option(0, "N", "The seed of noise and random routers.")
     max_shard_size: Size = _option(
         5 * 10**9, "SIZE", "The largest file, where the layout lets us choose. Default: 5GB."

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import servers
 from tests.support.isolation import isolate
+from tests.support.strict_gcs import strict_gcs
 
 isolate()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -57,6 +58,30 @@ def s3(s3_endpoint):
 @pytest.fixture
 def gcs(gcs_endpoint):
     return servers.new_gcs_bucket(gcs_endpoint)
+
+
+@pytest.fixture(scope="session")
+def strict_gcs_endpoint():
+    with strict_gcs() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def place(request, tmp_path):
+    """An empty place on the store that the test is parametrised with, indirectly."""
+    if request.param == "local":
+        return servers.Bucket(str(tmp_path / "store"), {})
+    if request.param == "strict-gcs":
+        return servers.new_gcs_bucket(request.getfixturevalue("strict_gcs_endpoint"))
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def medium(tmp_path_factory):
+    """A Llama of 170 MB: enough for many tasks and parts."""
+    from benchmarks.models import llama
+
+    return llama(tmp_path_factory.mktemp("medium") / "model", 6, hidden=1024, ffn=3072, heads=8, kv_heads=4, vocab=4001)
 
 
 @pytest.fixture

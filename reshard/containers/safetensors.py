@@ -48,6 +48,7 @@ def read_header(file: File) -> Header:
         text = (head + read(file, len(head), start - len(head)))[8:start].decode()
         entries = json.loads(text, object_pairs_hook=_unique)
         metadata = entries.pop("__metadata__", None) or {}
+        "".join(entries).encode()  # JSON can spell lone surrogates, which no UTF-8 header can hold.
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("its metadata holds a value that is not text")
         arrays = {name: _stored(file, start, name, entry) for name, entry in entries.items()}

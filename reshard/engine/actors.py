@@ -44,13 +44,11 @@ class _Actor:
 
             torch.set_num_threads(1)
 
-    def blind_to(self, files: Sequence[File]) -> str | None:
-        """The first of the driver's local files that is not the same on this node."""
-        for file in files:
-            seen = open_store(file.location).stat(file.name)
-            if seen is None or seen.size != file.size:
-                return file.location.shown
-        return None
+    def report(self, files: Sequence[File]) -> tuple[str, list[str]]:
+        """This actor's node, and the folders of those of the driver's local files that are not the same here."""
+        seen = [(file, open_store(file.location).stat(file.name)) for file in files]
+        unseen = [file.location.shown for file, here in seen if here is None or here.size != file.size]
+        return ray.get_runtime_context().get_node_id(), unseen
 
     def ping(self) -> None:
         pass
@@ -78,11 +76,16 @@ class Demand(NamedTuple):
 @dataclass(eq=False)
 class _Member:
     handle: Any
-    ready: bool = False
+    # Known once it has started.
+    node: str = ""
     # The tasks in flight, each with the time it was sent; and when the unanswered ping was sent.
     tasks: dict[int, float] = field(default_factory=dict)
     pinged: float | None = None
     last_heard: float = field(default_factory=time.monotonic)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.node)
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -104,6 +107,7 @@ class ActorPool:
         self.attempts: Counter[int | str] = Counter()
         self.strategy: Any = "SPREAD"
         self.most_ready = 0
+        self.tasks_by_node: Counter[str] = Counter()
         self.started_at: float | None = None
         self._unserved_since = time.monotonic()
         self._remote_class = ray.remote(_Actor)
@@ -145,7 +149,7 @@ class ActorPool:
                 scheduling_strategy=self.strategy,
             ).remote(self.assignment, plan.computes)
             self.members.append(member := _Member(handle))
-            self.calls[handle.blind_to.remote(self.demand.local_files)] = (member, "start")
+            self.calls[handle.report.remote(self.demand.local_files)] = (member, "start")
 
     def _hand_out(self) -> None:
         """One task to each actor in turn, so that even a small job is spread."""
@@ -183,17 +187,18 @@ class ActorPool:
             raise answer
         if isinstance(what, int):
             del member.tasks[what]
+            self.tasks_by_node[member.node[:8]] += 1
             self.queue.done(answer)
         elif what == "ping":
             member.pinged = None
-        elif answer:
-            self._stay_on_this_node(member, answer)
+        elif answer[1]:
+            self._stay_on_this_node(answer[1][0])
         else:
-            member.ready, self.attempts["start"] = True, 0
+            member.node, self.attempts["start"] = answer[0], 0
             self.started_at = self.started_at or time.monotonic()
             self.most_ready = max(self.most_ready, sum(member.ready for member in self.members))
 
-    def _stay_on_this_node(self, blind: _Member, path: str) -> None:
+    def _stay_on_this_node(self, path: str) -> None:
         is_client = ray.util.client.ray.is_connected()
         here = None if is_client else ray.get_runtime_context().get_node_id()
         cpus = sum(node["Resources"].get("CPU", 0) for node in live_nodes() if node["NodeID"] == here)

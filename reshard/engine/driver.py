@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from reshard.engine import cluster
 from reshard.engine.journal import Journal
@@ -41,6 +41,7 @@ class Outcome:
     retries: int = 0
     # From the first worker being ready to the last task's end.
     moving_seconds: float = 0.0
+    tasks_by_node: dict[str, int] = field(default_factory=dict)
     unchanged: bool = False
 
 
@@ -175,4 +176,5 @@ def _run_on_ray(
         pool.run()
     finally:
         outcome.workers, outcome.retries = pool.most_ready, queue.retries
+        outcome.tasks_by_node = dict(pool.tasks_by_node)
     return pool.started_at or time.monotonic()

@@ -8,7 +8,7 @@ import numpy as np
 
 from reshard.containers.fetch import Fetcher
 from reshard.engine.threads import default_threads
-from reshard.engine.worker import _tile_count
+from reshard.engine.worker import tile_count
 from reshard.plan.chunks import Cutting, Limits, Member, chunks, grain_of, siblings
 from reshard.plan.tasks import Span
 from reshard.storage.stores import open_store
@@ -57,14 +57,14 @@ class _Filler(threading.local):
             spans = [member.span for member in cutting.members]
             if streams and len(spans) == 1 and self._read_directly(spans[0]):
                 continue
-            count = _tile_count(spans)
+            count = tile_count(spans)
             for k in range(count):
                 tiles = [tile for span in spans if (tile := span.cut(k, count)).stop > tile.start]
                 parts = [part for tile in tiles for part in self._parts(tile)]
                 if streams:
                     self.fetcher.load_tensors(tensor for tensor, _ in parts)
                 for tensor, out in parts:
-                    np.copyto(out, self.context.evaluate(tensor))
+                    self.context.evaluate_into(tensor, out)
         self.fetcher.release()
 
     def _parts(self, span: Span) -> Iterator[tuple[Tensor, Array]]:

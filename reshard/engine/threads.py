@@ -1,8 +1,9 @@
 """Running tasks on threads of the calling process."""
 
 import os
-import sys
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, nullcontext
 
 from reshard.engine.queue import Queue
 from reshard.engine.worker import Assignment, Result, Worker
@@ -20,13 +21,25 @@ def default_threads(remote: bool) -> int:
     return min(_MOST_THREADS, max(cpu_count(), _LEAST_FOR_REMOTE if remote else 1))
 
 
-def run_on_threads(queue: Queue, assignment: Assignment, threads: int) -> None:
-    worker, pool = Worker(assignment), ThreadPoolExecutor(threads, thread_name_prefix="reshard-task")
-    torch_threads = None
-    if queue.plan.computes:
-        import torch
+@contextmanager
+def torch_threads_kept() -> Iterator[None]:
+    """Our threads run torch single-threaded, which would also become the default for the caller's new threads."""
+    import torch
 
-        torch_threads = torch.get_num_threads()
+    count = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(count)
+
+
+def run_on_threads(queue: Queue, assignment: Assignment, threads: int) -> None:
+    with torch_threads_kept() if queue.plan.computes else nullcontext():
+        _run(queue, assignment, threads)
+
+
+def _run(queue: Queue, assignment: Assignment, threads: int) -> None:
+    worker, pool = Worker(assignment), ThreadPoolExecutor(threads, thread_name_prefix="reshard-task")
     running: set[Future[Result]] = set()
     try:
         while queue:
@@ -39,6 +52,3 @@ def run_on_threads(queue: Queue, assignment: Assignment, threads: int) -> None:
     finally:
         worker.stop()
         pool.shutdown(cancel_futures=True)
-        if torch_threads:
-            # Each thread's kernels ran single-threaded, which also became the default for the caller's new threads.
-            sys.modules["torch"].set_num_threads(torch_threads)

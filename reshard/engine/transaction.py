@@ -91,7 +91,7 @@ class Transaction:
             )
 
     def check(self) -> bool:
-        """Refuse whatever `open` would, without writing. Returns whether the output is there already."""
+        """Refuse what is in the way, without writing. Returns whether the output is there already."""
         for _ in range(3):
             held = record.load(self.store)
             if held and held.record.state != "writing":
@@ -104,12 +104,10 @@ class Transaction:
                 if record.load(self.store) == held:
                     self._survey()
                 continue
-            if not held and not self._is_done(contents):
-                self._require_space()
             return not held and self._is_done(contents)
         return False
 
-    def _require_space(self) -> None:
+    def require_space(self) -> None:
         free = self.store.free_nbytes()
         if free is not None and free < self.plan.nbytes:
             raise InputError(
@@ -139,7 +137,7 @@ class Transaction:
                 elif self._is_done(contents):
                     return False
                 else:
-                    self._require_space()
+                    self.require_space()
                     self.held = self._with_uploads(record.save(self.store, self._new_record(), None))
         return True
 

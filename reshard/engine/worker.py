@@ -141,7 +141,7 @@ class Worker:
             lane.fetcher.load([need for chunk in step for span in chunk.spans for need in span.needs()])
         for chunk in step:
             sinks = [_Sink(span, None if span.part is None else writers[span.part]) for span in chunk.spans]
-            n = _tile_count(chunk.spans)
+            n = tile_count(chunk.spans)
             for k in range(n):
                 if self._stopped.is_set():
                     raise RunError("the job was stopped")
@@ -179,7 +179,7 @@ class Worker:
         return receipt
 
 
-def _tile_count(spans: Sequence[Span]) -> int:
+def tile_count(spans: Sequence[Span]) -> int:
     sizes = [span.nbytes for span in spans]
     together = max(_SIBLING_TILES_NBYTES, _LEAST_TILE_NBYTES * len(sizes))
     wanted = max(ceil_div(max(sizes), _TILE_NBYTES), ceil_div(sum(sizes), together), 1)

@@ -9,6 +9,7 @@ from typing import Any
 
 from reshard.engine.driver import Outcome, choose_device, drive, project
 from reshard.engine.manifest import Job
+from reshard.engine.record import RECORD
 from reshard.engine.transaction import Transaction
 from reshard.errors import InputError, ReshardError, by_pattern
 from reshard.layouts.registry import checkpoint_files
@@ -58,6 +59,13 @@ class Conversion:
         if self.transaction.plan.rereads:
             self.findings.note("some source bytes are read in several passes; a larger --memory would avoid that")
         self.is_done = self.transaction.check()
+        if not self.is_done and not store.remote and not store.stat(RECORD):
+            try:
+                self.transaction.require_space()
+            except InputError as error:
+                if not options.dry_run:
+                    raise
+                self.findings.note(str(error))
 
     def report(self, status: str, started: float) -> Report:
         plan, outcome, model = self.transaction.plan, self.outcome, self.output.model
@@ -81,6 +89,7 @@ class Conversion:
             peak_task_memory=plan.peak_memory,
             executor=outcome.executor,
             workers=outcome.workers,
+            tasks_by_node=outcome.tasks_by_node,
             device=outcome.device,
             retries=outcome.retries,
             seconds=round(time.monotonic() - started, 3),

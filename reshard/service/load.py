@@ -7,6 +7,7 @@ import torch
 
 from reshard.engine.driver import choose_device
 from reshard.engine.memory import into_memory
+from reshard.engine.threads import torch_threads_kept
 from reshard.errors import InputError, by_pattern
 from reshard.layouts.base import Output
 from reshard.options import PathLike, Running
@@ -38,9 +39,6 @@ def load(source: PathLike, options: Loading) -> dict[str, torch.Tensor]:
     dropped = output.model.findings.dropped
     for pattern, names in by_pattern(dropped).items():
         log.info("Dropped  %s (%s)", pattern, dropped[names[0]])
-    torch_threads = torch.get_num_threads()
-    try:
+    with torch_threads_kept():
         arrays = into_memory(state, int(options.memory), options.workers, device)
-    finally:
-        torch.set_num_threads(torch_threads)
     return {name: as_torch(arrays.pop(name), tensor.dtype).to(device) for name, tensor in state.items()}

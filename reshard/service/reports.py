@@ -37,6 +37,8 @@ class Report(_Reported):
     peak_task_memory: int
     executor: str
     workers: int
+    # On Ray, by the start of each node's id.
+    tasks_by_node: dict[str, int]
     device: str
     retries: int
     seconds: float

@@ -20,6 +20,7 @@ Need = tuple[Stored | Prepared, Box]
 # What one evaluation at a time may keep beside its inputs: temporaries, and recently computed tiles.
 SCRATCH_NBYTES = 8 * MIB
 TILE_CACHE_NBYTES = 8 * MIB
+_TRANSPOSE_EDGE = 256
 
 
 def _tiles(source: Computed, box: Box) -> Iterator[Box]:
@@ -76,12 +77,18 @@ def row_grain(tensor: Tensor) -> int:
 
 
 def copy_into(out: Array, array: Array) -> None:
-    if array.ndim > 1 and array.strides[-1] > array.itemsize and array.shape[-1] > 1:
-        # A transpose. Bands keep both sides in the cache, which is several times faster than one strided pass.
-        for start in range(0, array.shape[-1], 64):
-            out[..., start : start + 64] = array[..., start : start + 64]
-    else:
+    if array.ndim < 2 or array.strides[-1] <= array.itemsize or prod(array.shape[-2:]) < 16 * _TRANSPOSE_EDGE:
         np.copyto(out, array)
+        return
+    # A transpose. Source rows that lie a power of two apart evict each other from the cache, so each block is
+    # first copied into rows that lie an odd number of cache lines apart. That is four times as fast.
+    source, edge = np.broadcast_to(array, out.shape).swapaxes(-1, -2), _TRANSPOSE_EDGE
+    staging = np.empty((edge, edge + 64 // array.itemsize), array.dtype)
+    for *outer, row, column in product(*map(range, out.shape[:-2]), *(range(0, n, edge) for n in source.shape[-2:])):
+        block = source[*outer, row : row + edge, column : column + edge]
+        staged = staging[: block.shape[0], : block.shape[1]]
+        np.copyto(staged, block)
+        out[*outer, column : column + edge, row : row + edge] = staged.T
 
 
 class Context:
@@ -121,6 +128,11 @@ class Context:
             copy_into(out, array)
             return out
         return array
+
+    def evaluate_into(self, tensor: Tensor, out: Array) -> None:
+        self._used = 0
+        if (array := self._value(tensor, out)) is not out:
+            copy_into(out, array)
 
     def _value(self, tensor: Tensor, out: Array | None) -> Array:
         if len(tensor.pieces) == 1:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from reshard.storage.base import File
 from reshard.tensors.boxes import Box, Shape, row_major_strides
 from reshard.tensors.dtypes import DType
 
 if TYPE_CHECKING:
+    from reshard.storage.base import File
     from reshard.tensors.evaluate import Context
     from reshard.tensors.tensor import Tensor
 
@@ -30,7 +30,9 @@ class Stored(Source):
 
     __slots__ = ("byte_offset", "file", "strides")
 
-    def __init__(self, file: File, byte_offset: int, dtype: DType, shape: Shape, strides: Shape | None = None) -> None:
+    def __init__(
+        self, file: "File", byte_offset: int, dtype: DType, shape: Shape, strides: Shape | None = None
+    ) -> None:
         self.dtype, self.shape, self.file, self.byte_offset = dtype, shape, file, byte_offset
         self.strides = row_major_strides(shape) if strides is None else strides
 
@@ -49,7 +51,7 @@ class Enclosed(Stored, ABC):
 
     __slots__ = ("nbytes",)
 
-    def __init__(self, file: File, byte_offset: int, nbytes: int, dtype: DType, shape: Shape) -> None:
+    def __init__(self, file: "File", byte_offset: int, nbytes: int, dtype: DType, shape: Shape) -> None:
         super().__init__(file, byte_offset, dtype, shape)
         self.nbytes = nbytes
 

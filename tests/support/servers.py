@@ -5,10 +5,13 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
+import threading
 import time
 import urllib.request
 import uuid
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +26,22 @@ class Bucket(NamedTuple):
 
     def __truediv__(self, name):
         return f"{self.url}/{name}"
+
+    def store(self, name):
+        from reshard.storage.location import Location
+        from reshard.storage.stores import open_writable
+
+        return open_writable(Location.parse(self / name, self.options))
+
+    def files(self, name):
+        """The bytes of everything below a folder."""
+        store = self.store(name)
+        return {file.name: store.read(file) for file in store.walk()}
+
+    def upload(self, folder, name):
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            self.store(name).put(str(path.relative_to(folder)), path.read_bytes())
+        return self / name
 
     def flags(self, side):
         return [text for key, value in self.options.items() for text in (f"--{side}-option", f"{key}={value}")]
@@ -53,6 +72,48 @@ def serving(command, port, path="/", env=None):
     finally:
         process.kill()
         process.wait()
+
+
+@contextmanager
+def serving_here(handler):
+    """An `http.server` handler, served by threads of this process."""
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+        def handle_error(self, request, client_address):
+            if not isinstance(sys.exception(), ConnectionError):
+                super().handle_error(request, client_address)
+
+    with Server(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Sends every request to `answer`, with its body."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        self.answer(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+
+    def send(self, status, body=b"", headers=(), length=None):
+        self.send_response_only(status)
+        for key, value in dict(headers).items():
+            self.send_header(key, value)
+        self.send_header("Content-Length", str(len(body) if length is None else length))
+        self.end_headers()
+        self.wfile.write(body)
 
 
 def minio_program():
