@@ -1,14 +1,16 @@
 """Reading a layout by running its writer on placeholders, and turning every piece around."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from reshard.containers.fetch import materialise
-from reshard.errors import InputError, listed
+from reshard.errors import DoesNotFitError, InputError, listed
 from reshard.families.model import Model
 from reshard.families.schema import HEAD, Slot
 from reshard.layouts.base import Named
 from reshard.layouts.source import Source
 from reshard.tensors.assemble import Region, assemble
+from reshard.tensors.boxes import Box, shape_of
 from reshard.tensors.dtypes import F32
 from reshard.tensors.ops import total
 from reshard.tensors.sources import Constant, Invertible
@@ -22,10 +24,10 @@ Files = Mapping[str, Mapping[str, Tensor]]
 class Placeholder(TensorSource):
     """Stands for a slot whose values are not known yet. Its dtype means nothing."""
 
-    __slots__ = ("regions", "summed")
+    __slots__ = ("optional", "regions", "summed")
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.dtype, self.shape = F32, shape
+    def __init__(self, shape: tuple[int, ...], optional: bool = False) -> None:
+        self.dtype, self.shape, self.optional = F32, shape, optional
         self.regions: list[Region] = []
         self.summed = False
 
@@ -34,14 +36,34 @@ def skeleton(model: Model, head: bool) -> Model:
     """The model that a config describes, with placeholders in its slots."""
     shapes = {axes: tuple(axis.size for axis in axes) for axes in set(model.axes.values())}
     slots = {slot: axes for slot, axes in model.axes.items() if head or slot != HEAD}
-    return model.but(tensors={slot: Tensor.of(Placeholder(shapes[axes])) for slot, axes in slots.items()})
+    optional = {row.role for row in model.family.rows if row.optional} if model.family else set()
+    return model.but(
+        tensors={slot: Tensor.of(Placeholder(shapes[axes], slot.role in optional)) for slot, axes in slots.items()}
+    )
 
 
-def read_back(source: Source, model: Model, forward: Callable[[Model], Files], stored: Files) -> Model:
+@contextmanager
+def sizes_as_stored(source: Source) -> Iterator[None]:
+    """Around a forward run at a checkpoint's own parallel sizes, where a misfit is no fault of the user's flags."""
+    try:
+        yield
+    except DoesNotFitError as error:
+        cause = str(error).partition("valid sizes")[0].strip("; \n").removeprefix("--")
+        raise InputError(f"{source.folder} does not match its config: its {cause}") from None
+
+
+def read_back(
+    source: Source,
+    model: Model,
+    forward: Callable[[Model], Files],
+    stored: Files,
+    omitted: Mapping[Slot, Box] | None = None,
+) -> Model:
     """Fill a `skeleton`'s slots from the files that `forward` would make of it.
 
     Refuses what is missing or of another shape. What `forward` does not make is returned among the extras.
     A slot that `forward` leaves out entirely is left out of the result; the caller supplies it or drops it.
+    So is one of an optional row that the files lack. The regions that the format has `omitted` are read as zeros.
     """
     expected = forward(model)
     missing, misshapen = [], []
@@ -49,7 +71,8 @@ def read_back(source: Source, model: Model, forward: Callable[[Model], Files], s
         held = stored.get(file, {})
         for name, pattern in tensors.items():
             if (tensor := held.get(name)) is None:
-                missing.append(_located(name, file, stored))
+                if not _is_optional(pattern):
+                    missing.append(_located(name, file, stored))
             elif tensor.shape != pattern.shape:
                 misshapen.append(f"{_located(name, file, stored)} is {list(tensor.shape)}, not {list(pattern.shape)}")
             else:
@@ -62,8 +85,12 @@ def read_back(source: Source, model: Model, forward: Callable[[Model], Files], s
     if missing or misshapen:
         raise InputError(_mismatch(source, missing, misshapen, sorted(copies)))
     extras: Named = {name: source.combine(name, copies[name]) for name in sorted(copies)}
-    filled = {slot: _filled(source, model, slot, tensor) for slot, tensor in model.tensors.items()}
+    filled = {slot: _filled(source, model, slot, (omitted or {}).get(slot)) for slot in model.tensors}
     return model.but(tensors={slot: tensor for slot, tensor in filled.items() if tensor}, extras=extras)
+
+
+def _is_optional(pattern: Tensor) -> bool:
+    return isinstance(origin := pattern.whole_source(), Placeholder) and origin.optional
 
 
 def _located(name: str, file: str, stored: Files) -> str:
@@ -96,14 +123,16 @@ def _turn(name: str, piece: Piece, stored: Tensor, summed: bool) -> None:
             _turn(name, inner, undone, summed or origin.summed)
 
 
-def _filled(source: Source, model: Model, slot: Slot, tensor: Tensor) -> Tensor | None:
-    if not tensor.pieces:
+def _filled(source: Source, model: Model, slot: Slot, omitted: Box | None) -> Tensor | None:
+    if not (tensor := model.tensors[slot]).pieces:
         return Tensor(F32, tensor.shape, [])
     placeholder = tensor.pieces[0].source
     if not isinstance(placeholder, Placeholder):
         return tensor
     if not (regions := placeholder.regions):
         return None
+    if omitted:
+        regions = [*regions, (omitted, Tensor.zeros(regions[0][1].dtype, shape_of(omitted)))]
     if len(regions) == 1 and regions[0][1].shape == tensor.shape:
         return regions[0][1]
     combine = total if placeholder.summed else source.combine
