@@ -1,0 +1,1 @@
+"""What the two TensorRT-LLM layouts are made of."""
