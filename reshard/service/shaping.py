@@ -8,9 +8,11 @@ from reshard.layouts.base import Layout, Output, Parallel, Target
 from reshard.layouts.registry import find_layout
 from reshard.layouts.scales import opaque_quantisation
 from reshard.layouts.side_files import has_tokenizer, side_outputs
+from reshard.layouts.surgery import flags_for
 from reshard.options import MAX_RANKS, Shaping
-from reshard.tensors.dtypes import parse_dtype
+from reshard.tensors.dtypes import FP8, parse_dtype
 from reshard.transforms.cast import cast_model
+from reshard.transforms.resize.model import resize_model
 
 
 def target_layout(options: Shaping) -> Layout:
@@ -31,6 +33,8 @@ def target_layout(options: Shaping) -> Layout:
 
 
 def _check_suited(model: Model, layout: Layout, options: Shaping) -> None:
+    if model.needs_dtype and not options.dtype:
+        raise InputError(model.needs_dtype)
     cuts = options.tp * options.pp > 1 or not layout.holds_extras
     if (method := opaque_quantisation(model.config)) and (cuts or options.dtype or options.resize):
         raise InputError(f"the source is quantised with {method}, which reshard can move but not cut or cast")
@@ -42,11 +46,12 @@ def _check_suited(model: Model, layout: Layout, options: Shaping) -> None:
     if layout.families and family.name not in layout.families:
         raise InputError(f"the {layout.name} layout holds {', '.join(layout.families)}, and not {family.name}")
     if unknown := model.extras.keys() - (model.replicated if layout.holds_extras else set()):
-        glob = next(iter(by_pattern(sorted(unknown))))
-        also = f", --replicate '{glob}' copies them to every rank" if layout.holds_extras else ""
+        others = {*map(model.name_of, model.tensors), *(model.extras.keys() - unknown)}
+        also = f"\n{flags_for('--replicate', unknown, others)} copies them to every rank" * layout.holds_extras
         raise InputError(
             f"no rule of the {family.name} family and the {layout.name} layout claims these tensors:"
-            f"{listed(sorted(unknown))}\n--drop '{glob}' leaves them out{also}, and --rename OLD=NEW changes their names"
+            f"{listed(sorted(unknown))}\n{flags_for('--drop', unknown, others)} leaves them out{also}\n"
+            "--rename OLD=NEW changes their names"
         )
 
 
@@ -59,9 +64,14 @@ def _without_companions(model: Model, layout: Layout) -> Model:
 
 
 def transformed(model: Model, options: Shaping) -> Model:
-    if options.dtype:
-        model = cast_model(model, parse_dtype(options.dtype))
-    return model
+    """A resize comes before the cast, unless that dequantises: new values need plain floats."""
+    dtype = parse_dtype(options.dtype) if options.dtype else None
+    dequantises = dtype not in FP8 and any(tensor.dtype in FP8 for tensor in model.every_tensor())
+    if dtype and dequantises:
+        model, dtype = cast_model(model, dtype), None
+    if options.resize:
+        model = resize_model(model, options.resize, options.random_seed)
+    return cast_model(model, dtype) if dtype else model
 
 
 def lay_out(model: Model, options: Shaping, destination: str) -> Output:

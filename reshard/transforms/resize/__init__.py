@@ -1,0 +1,1 @@
+"""`--resize`: other numbers of heads, layers, MLP channels or tokens."""
