@@ -61,8 +61,8 @@ def test_heads_added_at_the_end_would_change_the_logits(tiny, tmp_path):
 def test_the_result_does_not_depend_on_the_cut(tiny, tmp_path, sizes):
     source = tiny("llama", "bfloat16")
     reshard.convert(source, tmp_path / "whole", resize=sizes)
-    reshard.convert(source, tmp_path / "before", tp=2, pp=3)
-    reshard.convert(tmp_path / "before", tmp_path / "cut", resize=sizes, tp=4, pp=2, workers=3, memory="4MiB")
+    reshard.convert(source, tmp_path / "before", tp=4, pp=3)
+    reshard.convert(tmp_path / "before", tmp_path / "cut", resize=sizes, tp=2, pp=2, workers=3, memory="4MiB")
     reshard.convert(tmp_path / "cut", tmp_path / "merged")
     assert_same(tensors(tmp_path / "merged"), tensors(tmp_path / "whole"))
 
@@ -125,7 +125,7 @@ def test_fewer_tokens_keep_their_logits(tiny, tmp_path):
 
 def test_the_present_size_changes_nothing(tiny, tmp_path):
     reshard.convert(tiny("llama"), tmp_path, resize={"num_attention_heads": 4, "hidden_size": 48})
-    assert models.contents(tmp_path)["config.json"] == (tiny("llama") / "config.json").read_bytes()
+    assert_same(tensors(tmp_path), tensors(tiny("llama")))
 
 
 @pytest.mark.parametrize(
