@@ -1,5 +1,6 @@
 """Upcycling: a mergekit-moe config to the models that it names, and those to one conversion."""
 
+import hashlib
 import logging
 import os
 import re
@@ -31,9 +32,9 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 class _Models:
     """Opens each model that a config names, once. Paths count from the working folder, or else from the config's."""
 
-    def __init__(self, config: Location, options: Reading, inputs: set[File]) -> None:
+    def __init__(self, config: Location, options: Reading) -> None:
         self.home = "" if config.scheme else os.path.dirname(config.url)
-        self.options, self.inputs = options, inputs
+        self.options, self.inputs = options, set[File]()
         self._opened: dict[tuple[str, str], tuple[Dense, Opened]] = {}
 
     def _local(self, name: str) -> str | None:
@@ -97,10 +98,9 @@ def open_upcycled(
     """The mixture, from headers alone, and the origin of a `Conversion` of it. `options` apply to every model."""
     if options.adapter:
         raise InputError("--adapter does not say which model it is for; write MODEL+ADAPTER in the config")
-    inputs: set[File] = set()
     location = Location.parse(config_path)
-    recipe, text = read_yaml(config_path, Recipe, _storage(config_path, options)["src_option"], inputs)
-    models = _Models(location, options, inputs)
+    recipe, text = read_yaml(config_path, Recipe, _storage(config_path, options)["src_option"])
+    models = _Models(location, options)
     base, opened = models.open(recipe.base_model)
     references = [entry.source_model for entry in (*recipe.experts, *recipe.shared_experts)]
     experts = [models.open(reference)[0] for reference in references]
@@ -118,8 +118,10 @@ def open_upcycled(
     model = upcycle(recipe, base, experts, _tokenizer_files(base.model), random_seed)
     for note in flags.notes():
         model.findings.note(note)
+    # The config counts by its text, not its place: a submitted job gets a new copy of it each time.
     origin = {
-        "source": location.shown,
+        "source": location.name,
+        "config_sha256": hashlib.sha256(without_secrets(text).encode()).hexdigest(),
         "base_model": models.described(recipe.base_model),
         "experts": [models.described(reference) for reference in references],
         "random_seed": random_seed,

@@ -33,7 +33,7 @@ def target_layout(options: Shaping) -> Layout:
 
 
 def _check_suited(model: Model, layout: Layout, options: Shaping) -> None:
-    if model.needs_dtype and not options.dtype:
+    if model.needs_dtype and options.dtype in (None, "fp8"):
         raise InputError(model.needs_dtype)
     cuts = options.tp * options.pp > 1 or not layout.holds_extras
     if (method := opaque_quantisation(model.config)) and (cuts or options.dtype or options.resize):

@@ -102,13 +102,14 @@ def test_the_same_model(outputs, output, mode):
 
 @pytest.mark.parametrize("output", SOURCES)
 def test_the_same_config(outputs, output):
+    from transformers import PreTrainedConfig
+
     ours, theirs = (config_of(outputs[output, "hidden"] / side) for side in ("ours", "theirs"))
     theirs["num_experts" if output == "qwen3_moe" else "num_local_experts"] = theirs.pop("num_local_experts", None)
-    # mergekit drops the window, and these say nothing without one.
-    skipped = ("transformers_version", "sliding_window", "max_window_layers", "layer_types")
-    assert {key: ours.get(key) for key in theirs if key not in skipped} == {
-        key: value for key, value in theirs.items() if key not in skipped
-    }
+    # mergekit drops the window, and spells out what every transformers config assumes.
+    skipped = {"transformers_version", "sliding_window", "max_window_layers", "layer_types", "_name_or_path"}
+    keys = theirs.keys() - skipped - (PreTrainedConfig().to_dict().keys() - ours.keys())
+    assert {key: ours.get(key) for key in keys} == {key: theirs[key] for key in keys}
 
 
 def test_transformers_4_reads_the_same_model_as_5(dense, tmp_path):
@@ -117,7 +118,7 @@ def test_transformers_4_reads_the_same_model_as_5(dense, tmp_path):
     for model_type, changes, has_shared in [
         ("llama", {"rope_theta": 300.0, "head_dim": 16}, False),
         ("mistral", window, False),
-        ("mistral", window | {"head_dim": 16}, True),
+        ("mistral", window, True),
         ("qwen2", {"rope_theta": 300.0}, True),
         ("qwen3", window | {"use_sliding_window": True, "max_window_layers": 0}, False),
     ]:

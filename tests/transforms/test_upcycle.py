@@ -167,13 +167,13 @@ def test_noise_is_the_same_cut_now_or_later(noisy, tmp_path):
     assert len(now) == 12 and now == later
 
 
-def interrupted(monkeypatch, after, job):
+def interrupted(monkeypatch, when, job):
     done, results = Queue.done, []
 
     def stopping(queue, result):
         done(queue, result)
         results.append(result)
-        if len(results) == after:
+        if when(results):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -182,7 +182,11 @@ def interrupted(monkeypatch, after, job):
 
 
 def test_noise_is_the_same_after_a_kill(noisy, tmp_path, monkeypatch):
-    interrupted(monkeypatch, 2, lambda: reshard.moe(noisy[0], tmp_path, random_seed=7, workers=1))
+    interrupted(
+        monkeypatch,
+        lambda results: len(results) == 2,
+        lambda: reshard.moe(noisy[0], tmp_path, random_seed=7, workers=1),
+    )
     assert not (tmp_path / "config.json").exists()
     with pytest.raises(reshard.InputError, match="--overwrite"):
         reshard.moe(noisy[0], tmp_path, random_seed=8)
@@ -194,7 +198,9 @@ def test_noise_is_the_same_after_a_kill(noisy, tmp_path, monkeypatch):
 def test_prompt_routers_are_not_computed_again_after_a_kill(dense, tmp_path, monkeypatch):
     recipe = write_recipe(tmp_path, dense(), [dense(), dense("llama", 1)], gate_mode="hidden")
     reshard.moe(recipe, tmp_path / "whole")
-    interrupted(monkeypatch, 1, lambda: reshard.moe(recipe, tmp_path / "out", workers=1))
+    interrupted(
+        monkeypatch, lambda results: results[-1].products, lambda: reshard.moe(recipe, tmp_path / "out", workers=1)
+    )
     monkeypatch.setattr("reshard.transforms.upcycle.routers.PromptRouters.prepare", None)
     reshard.moe(recipe, tmp_path / "out")
     assert models.contents(tmp_path / "out") == models.contents(tmp_path / "whole")
@@ -203,9 +209,10 @@ def test_prompt_routers_are_not_computed_again_after_a_kill(dense, tmp_path, mon
 def test_from_a_bucket_to_a_bucket(dense, tmp_path, s3):
     experts = [dense("llama", 1), dense("llama", 2)]
     reshard.moe(write_recipe(tmp_path, dense(), experts, gate_mode="hidden"), tmp_path / "out")
-    reshard.convert(dense(), f"{s3}/base", tp=2)
-    reshard.moe(write_recipe(tmp_path, f"{s3}/base", experts, gate_mode="hidden"), f"{s3}/out", pp=2)
-    assert reshard.diff(f"{s3}/out", tmp_path / "out").status == "equal"
+    reshard.convert(dense(), s3 / "base", tp=2, dst_option=s3.options)
+    recipe = write_recipe(tmp_path, s3 / "base", experts, gate_mode="hidden")
+    reshard.moe(recipe, s3 / "out", pp=2, src_option=s3.options, dst_option=s3.options)
+    assert reshard.diff(s3 / "out", tmp_path / "out", src_option=s3.options).status == "equal"
 
 
 @pytest.mark.parametrize(
@@ -254,7 +261,8 @@ def test_bad_entries(dense, tmp_path, entry, message):
         ({}, {"num_hidden_layers": 4}, {}, "num_hidden_layers 4, not 3"),
         ({"attention_bias": True}, {}, {}, r"(?s)Mixtral has no place.*q_proj\.bias"),
         ({}, {"mlp_bias": True}, {}, r"(?s)Mixtral has no place.*up_proj\.bias"),
-        ({"head_dim": 16}, {}, {"architecture": "deepseek"}, "head_dim"),
+        ({}, {"num_key_value_heads": 4}, {}, "num_key_value_heads 4, not 2"),
+        ({"head_dim": 16}, {"head_dim": 16}, {"architecture": "deepseek"}, "DeepSeek MoE cannot express"),
         ({"model_type": "phi3"}, {"model_type": "phi3"}, {}, "no output architecture fits"),
         ({"vocab_size": 20}, {}, {"gate_mode": "hidden"}, "only 20 embeddings"),
     ],

@@ -56,6 +56,8 @@ def _qwen3(base: Model, recipe: Recipe) -> Config:
 
 def _qwen2(base: Model, recipe: Recipe) -> Config:
     config, layers = _qwen3(base, recipe), base.sizes["layers"].count
+    if base.sizes["heads"].size != base.sizes["hidden"].size:
+        base.findings.note("this Qwen MoE needs transformers 5: version 4 has no head_dim for it, and will not load it")
     return config | {
         "shared_expert_intermediate_size": base.sizes["ffn"].count,
         "qkv_bias": True,

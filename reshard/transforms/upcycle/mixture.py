@@ -16,6 +16,16 @@ from reshard.transforms.upcycle.recipe import Expert, Recipe
 from reshard.transforms.upcycle.routers import prompt_routers, random_routers
 from reshard.transforms.upcycle.tokens import tokenise
 
+# A vocabulary may differ: fine-tunes often add a few tokens.
+_SIZES = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "ffn": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+}
+
 
 class Dense(NamedTuple):
     """A source model, and its name in messages. Entries with the same source share one."""
@@ -29,8 +39,8 @@ def _is_mlp(slot: Slot) -> bool:
 
 
 def _model_type(dense: Dense) -> str:
-    if method := dense.model.family is None and dense.model.config.get("quantization_config"):
-        raise InputError(f"{dense.name} is quantised, in a way that reshard cannot undo ({str(method)[:80]})")
+    if dense.model.family is None and dense.model.config.get("quantization_config"):
+        raise InputError(f"{dense.name} is quantised in a way that reshard cannot undo; name its unquantised original")
     return dense.model.need_family(f"upcycling {dense.name}").name
 
 
@@ -41,9 +51,14 @@ def _check_alike(base: Dense, expert: Dense) -> None:
             f"{_model_type(base)}; all must have one (--family NAME treats them alike)"
         )
     ours, theirs = base.model.sizes, expert.model.sizes
-    keys = {"layers": "num_hidden_layers", "hidden": "hidden_size", "ffn": "intermediate_size"}
-    if unlike := [f"{key} {theirs[a].size}, not {ours[a].size}" for a, key in keys.items() if ours[a] != theirs[a]]:
-        raise InputError(f"the MLP shapes of the expert {expert.name} differ from base_model's: {'; '.join(unlike)}")
+    if unlike := [
+        f"{key} {theirs[a].count}, not {ours[a].count}" for a, key in _SIZES.items() if ours[a].count != theirs[a].count
+    ]:
+        raise InputError(f"the shapes of the expert {expert.name} differ from base_model's: {'; '.join(unlike)}")
+    if ours["vocab"] != theirs["vocab"]:
+        base.model.findings.note(
+            f"{expert.name} has {theirs['vocab'].count} tokens; the mixture has the base's {ours['vocab'].count}"
+        )
     activation = expert.model.settings.get("hidden_act")
     if activation != base.model.settings.get("hidden_act"):
         raise InputError(f"the expert {expert.name} has the hidden_act {activation}, which base_model does not")
@@ -57,7 +72,7 @@ def _output_dtype(recipe: Recipe, base: Model) -> DType | None:
 
 
 def _dequantised(dense: Dense, dtype: DType | None) -> Dense:
-    if not any(tensor.dtype in FP8 for tensor in dense.model.every_tensor()):
+    if not dense.model.needs_dtype and not any(tensor.dtype in FP8 for tensor in dense.model.every_tensor()):
         return dense
     if dtype is None:
         raise InputError(f"{dense.name} is quantised; set dtype in the config, to dequantise it")
@@ -97,6 +112,8 @@ def _refuse_homeless(mixture: Model, architecture: Architecture, base: Dense, ex
 def _list_unused(base: Dense, experts: Sequence[Dense]) -> None:
     findings = base.model.findings
     others = {expert.name: expert.model for expert in experts if expert.model.findings is not findings}
+    for name, model in {base.name: base.model, **others}.items():
+        findings.drop((f"{kind} of {name}" for kind in model.companions), "optimizer state")
     for name, model in others.items():
         unused = [*(model.name_of(slot) for slot in model.tensors if not _is_mlp(slot)), *model.extras]
         findings.drop((f"{tensor} of {name}" for tensor in unused), "an expert gives only its MLPs")
