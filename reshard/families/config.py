@@ -35,6 +35,9 @@ def with_dtype(config: Config, dtype: DType, outermost: bool = True) -> Config:
 
 def rope_of(config: Config) -> tuple[float | None, Config | None]:
     """RoPE's theta and scaling, from either spelling."""
+    for key in ("rope_parameters", "rope_scaling"):
+        if not isinstance(config.get(key) or {}, dict):
+            raise InputError(f"the config's {key} is not a JSON object")
     rope = dict(config.get("rope_parameters") or {})
     rope = dict(rope.get("full_attention", rope))
     theta, old_theta = rope.pop("rope_theta", None), config.get("rope_theta")

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import reshard
-from tests.support import models
+from tests.support import models, seq2seq
 from tests.support.models import assert_same, config_of, logits, tensors
+from tests.support.outside import sample
 
 KEPT = [
     ("llama", {"num_key_value_heads": 4}),
@@ -40,6 +42,52 @@ def test_growing_keeps_the_logits(tiny, tmp_path, model_type, sizes):
     found = logits(tmp_path)
     torch.testing.assert_close(found[..., :101], logits(tiny(model_type)), atol=2e-5, rtol=1e-5)
     assert not found[..., 101:].any()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [
+        ("t5", {"num_heads": 6, "num_layers": 3, "num_decoder_layers": 5, "d_ff": 64, "vocab_size": 128}),
+        ("bart", {"decoder_ffn_dim": 80, "vocab_size": 128}),
+    ],
+)
+def test_growing_an_encoder_and_a_decoder(tmp_path, model_type, sizes):
+    reshard.convert(source := seq2seq.save(tmp_path / "in", model_type), tmp_path / "out", resize=sizes)
+    torch.testing.assert_close(seq2seq.logits(tmp_path / "out")[:, :100], seq2seq.logits(source), atol=2e-5, rtol=1e-5)
+    if model_type == "bart":
+        with pytest.raises(reshard.InputError, match="no faithful rule for more layers"):
+            reshard.convert(source, tmp_path / "refused", resize={"decoder_layers": 5})
+
+
+def test_growing_stacked_experts_and_attention_sinks(tmp_path):
+    config = models.DECODER | {"head_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2}
+    models.build("gpt_oss", config).save_pretrained(tmp_path / "in")
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "intermediate_size": 96, "num_hidden_layers": 4}
+    reshard.convert(tmp_path / "in", tmp_path / "out", resize=sizes)
+    torch.testing.assert_close(logits(tmp_path / "out"), logits(tmp_path / "in"), atol=2e-5, rtol=1e-5)
+
+
+def test_growing_a_quantised_deepseek(tmp_path):
+    config = config_of(source := sample("deepseek-fp8-mp2") / "hf")
+    sizes = {key: 2 * config[key] for key in ("num_attention_heads", "moe_intermediate_size", "num_hidden_layers")}
+    with pytest.raises(reshard.InputError, match="--dtype bf16"):
+        reshard.convert(source, tmp_path / "out", resize=sizes)
+    reshard.convert(source, tmp_path / "out", resize=sizes, dtype="fp32")
+    reshard.convert(source, tmp_path / "plain", dtype="fp32")
+    found, expected = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / name)(torch.tensor([[1, 5, 9, 3]])).logits
+        for name in ("out", "plain")
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_optimizer_state_must_be_dropped_first(tmp_path):
+    folder = sample("picotron-tp2-pp2")
+    options = {"to": "picotron", "config": folder / "hf", "resize": {"intermediate_size": 96}}
+    with pytest.raises(reshard.InputError, match=r"--drop 'optimizer\.\*'"):
+        reshard.convert(folder / "native", tmp_path, **options)
+    reshard.convert(folder / "native", tmp_path, drop="optimizer.*", set={"lr": 1e-3}, **options)
+    assert reshard.inspect(tmp_path).layout == "picotron"
 
 
 def test_heads_added_at_the_end_would_change_the_logits(tiny, tmp_path):

@@ -86,6 +86,29 @@ def test_deepseek_moe_from_any_layout_and_back(dense, tmp_path):
     assert torch.equal(found[down.format("shared_experts.")], scaled.float())
 
 
+def test_models_with_adapters_quantisation_and_options_of_their_own(dense, tmp_path):
+    import peft
+
+    base = dense(dtype="float32")
+    settings = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(models.load(base), settings)
+    adapted.save_pretrained(tmp_path / "lora")
+    reshard.convert(base, tmp_path / "fp8", dtype="fp8")
+    reshard.convert(tmp_path / "fp8", tmp_path / "rounded", dtype="fp32")
+    models.write(tmp_path / "bare", {f"student.{name}": tensor for name, tensor in tensors(base).items()})
+    experts = [
+        f"{base}+lora",
+        "fp8",
+        {"source_model": {"model": {"path": "bare"}, "config": base, "select": "student."}},
+    ]
+    reshard.moe(write_recipe(tmp_path, "fp8", experts, dtype="float32"), tmp_path / "out")
+    found, up = tensors(tmp_path / "out"), "model.layers.1.mlp.up_proj.weight"
+    torch.testing.assert_close(found[EXPERT.format(1, 0, "w3")], adapted.merge_and_unload().state_dict()[up])
+    assert torch.equal(found[EXPERT.format(1, 1, "w3")], tensors(tmp_path / "rounded")[up])
+    assert torch.equal(found[EXPERT.format(1, 2, "w3")], tensors(base)[up])
+    assert "quantization_config" not in config_of(tmp_path / "out")
+
+
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize("mode", ["hidden", "hidden_avg"])
 def test_hidden_routers_follow_transformers(dense, tmp_path, mode, model_type):
