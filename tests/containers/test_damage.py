@@ -140,7 +140,7 @@ def test_any_value_in_a_pickled_tensor(path, name, field, value):
 
 
 @settings(max_examples=200)
-@given(name=NUMBERS, field=st.sampled_from(["dtype", "shape", "data_offsets", "__metadata__"]), value=SHAPES)
+@given(name=SCALARS, field=st.sampled_from(["dtype", "shape", "data_offsets", "__metadata__"]), value=SHAPES)
 def test_any_value_in_a_safetensors_header(path, name, field, value):
     entry = {"dtype": "F32", "shape": [1, 2], "data_offsets": [0, 8], field: value}
     with quickly(), suppress(InputError):
