@@ -32,6 +32,8 @@ class KeySet:
     fp8_attention: bool = True
     # Switches of the config that vLLM's class does not follow, and whether it takes each to be on.
     assumes: Mapping[str, bool] = field(default_factory=dict)
+    # Whether it reads `head_dim`, or takes a head's size to be hidden_size / num_attention_heads.
+    reads_head_dim: bool = True
     # Config keys for which vLLM has other defaults than transformers, so that they must be written out.
     spelt_out: Sequence[str] = ()
     # Changes a rank's parts, where they are not what the usual cuts give.
@@ -122,9 +124,11 @@ _GPT_OSS = KeySet(
 _V30 = {
     "llama": KeySet("LlamaForCausalLM", _DENSE),
     "mistral": KeySet("MistralForCausalLM", _DENSE),
-    "qwen2": KeySet("Qwen2ForCausalLM", _DENSE),
+    "qwen2": KeySet("Qwen2ForCausalLM", _DENSE, reads_head_dim=False),
     "qwen3": KeySet("Qwen3ForCausalLM", _DENSE, assumes=_NO_BIAS),
-    "gemma2": KeySet("Gemma2ForCausalLM", _DENSE, on_every_stage=_ENDS, tying="headless"),
+    "gemma2": KeySet(
+        "Gemma2ForCausalLM", _DENSE, on_every_stage=_ENDS, tying="headless", assumes={"tie_word_embeddings": True}
+    ),
     "gemma3_text": KeySet("Gemma3ForCausalLM", _DENSE),
     "phi3": KeySet("Phi3ForCausalLM", _DENSE),
     "gpt2": KeySet("GPT2LMHeadModel", attention="transformer.h.{layer}.attn.attn.", on_every_stage=_ENDS, fp8=False),
@@ -132,8 +136,8 @@ _V30 = {
         "GPTJForCausalLM",
         (_qkv("transformer.h.{layer}.attn.qkv_proj"),),
         attention="transformer.h.{layer}.attn.attn.",
-        tying="ignored",
         fp8=False,
+        assumes={"tie_word_embeddings": False},
     ),
     "gpt_neox": KeySet(
         "GPTNeoXForCausalLM",
@@ -147,6 +151,8 @@ _V30 = {
     "qwen2_moe": KeySet(
         "Qwen2MoeForCausalLM",
         (*_DENSE, *_routed(_EXPERTS), *_mlp("shared", _SHARED), Rule(_SHARED + "expert_gate.weight", "shared_gate")),
+        assumes={"qkv_bias": True},
+        reads_head_dim=False,
     ),
     "qwen3_moe": KeySet("Qwen3MoeForCausalLM", (*_DENSE, *_routed(_EXPERTS), _ROUTER), assumes=_NO_BIAS),
     "deepseek_v2": replace(_DEEPSEEK, architecture="DeepseekV2ForCausalLM"),
@@ -155,6 +161,7 @@ _V30 = {
 }
 # 0.36 refuses even the GPT-J files that it saves itself.
 _V36 = {name: keys for name, keys in _V30.items() if name != "gptj"} | {
+    "qwen2": replace(_V30["qwen2"], reads_head_dim=True),
     "phi3": replace(_V30["phi3"], recut=_gate_up_as_one),
     "gpt_neox": KeySet(
         "GPTNeoXForCausalLM",

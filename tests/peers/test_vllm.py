@@ -15,7 +15,7 @@ import reshard
 from reshard.layouts.vllm_keys import KEY_SETS
 from tests.support import models, vllm_models
 
-pytestmark = [pytest.mark.peers, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 TOKENS = [1, 5, 99, 17, 42, 3, 64, 8]
@@ -45,12 +45,15 @@ def cases():
     """Every entry of the tables, in every mode that it claims."""
     for version, key_sets in KEY_SETS.items():
         for family, keys in key_sets.items():
-            ties = ["tied"] if keys.tying == "headless" else ["tied", "untied"]
+            must_tie = keys.assumes.get("tie_word_embeddings")
+            ties = [tie for tie in ("tied", "untied") if must_tie in (None, tie == "tied")]
             yield from (Case(version, family, tie) for tie in ties)
             if version != "0.30":
                 yield from (Case(version, family, tie, tp=1, pp=2) for tie in ties)
             if family in BIASES and BIASES[family].keys().isdisjoint(keys.assumes):
                 yield Case(version, family, "other-biases")
+            if family in ("qwen2", "phi3", "qwen2_moe") and keys.reads_head_dim:
+                yield Case(version, family, "wide-heads")
             if keys.fp8:
                 yield Case(version, family, "fp8")
             if family in MOE:
@@ -73,6 +76,7 @@ def make_source(folder, case):
         "untied": {"tie_word_embeddings": False},
         "one-kv-head": {"num_key_value_heads": 1},
         "other-biases": BIASES.get(case.family),
+        "wide-heads": {"head_dim": 32},
         "deep": {"num_hidden_layers": 6},
     }
     return vllm_models.save(

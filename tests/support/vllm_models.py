@@ -26,8 +26,10 @@ _DEEPSEEK = models.DECODER | {
 }
 CONFIGS = {
     **{name: models.CONFIGS[name] for name in ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3")},
-    **{name: models.CONFIGS[name] for name in ("gpt2", "gpt_neox")},
-    **{name: models.CONFIGS[name] | _MOE for name in ("mixtral", "qwen2_moe", "qwen3_moe")},
+    "gpt2": models.CONFIGS["gpt2"],
+    "gpt_neox": models.CONFIGS["gpt_neox"] | {"hidden_size": 96},
+    "qwen2_moe": models.CONFIGS["qwen2_moe"] | {"hidden_size": 96, "shared_expert_intermediate_size": 56},
+    **{name: models.CONFIGS[name] | _MOE for name in ("mixtral", "qwen3_moe")},
     "gemma2": models.CONFIGS["gemma2"] | {"attn_logit_softcapping": None},
     "gptj": models.CONFIGS["gpt2"] | {"rotary_dim": 8},
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},

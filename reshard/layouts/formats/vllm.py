@@ -66,8 +66,10 @@ def _key_set(model: Model, version: str) -> KeySet:
             f"the config names {found} of type {model_type!r}, and vLLM's keys are checked only for "
             f"{keys.architecture} of type {family.name!r}; vLLM also loads --to hf"
         )
-    if keys.tying == "headless" and not model.tied:
-        raise InputError(f"vLLM's {keys.architecture} cannot hold a head that is not tied to the embedding")
+    if not keys.reads_head_dim and model.sizes["heads"].size != model.sizes["hidden"].size:
+        raise InputError(
+            f"vLLM {version} cannot build {keys.architecture} with heads that do not add up to hidden_size"
+        )
     for switch, on in keys.assumes.items():
         if bool(model.settings.get(switch)) != on:
             raise InputError(f"vLLM {version} cannot build {keys.architecture} with {switch} {'off' if on else 'on'}")
