@@ -261,6 +261,7 @@ def test_a_given_config_fills_gaps_and_is_checked(tmp_path):
     folder, config = native(LLAMA, tmp_path), models.config_of(sample(LLAMA) / "hf")
     other = models.write(tmp_path / "other", {}, config | {"num_attention_heads": 16, "num_key_value_heads": 4})
     refused("disagree on these tensors", folder, tmp_path, config=other)
+    refused("give the Hugging Face one", folder, tmp_path, config=folder)
     edit(folder, num_attention_heads=None)
     assert reshard.diff(folder, sample(LLAMA) / "hf", config=sample(LLAMA) / "hf").equal
 

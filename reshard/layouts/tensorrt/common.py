@@ -50,6 +50,15 @@ def need_weights(source: Source, weights: Sequence[str]) -> list[str]:
     return paths
 
 
+def _given(source: Source) -> Model:
+    config = source.config()
+    if "architecture" in config and "architectures" not in config:
+        raise InputError("--config names a config of TensorRT-LLM's; give the Hugging Face one, or leave --config out")
+    model = source.model(config)
+    model.need_family("reading TensorRT-LLM's files")
+    return model
+
+
 def described(source: Source, rebuild: Callable[[], Config], kept: Config, restate: Callable[[Model], Config]) -> Model:
     """The model by `--config`, else by the Hugging Face config `kept` with the files, else by the rebuilt one.
 
@@ -60,11 +69,10 @@ def described(source: Source, rebuild: Callable[[], Config], kept: Config, resta
     except UnrecordedError:
         if not source.given_config:
             raise
-        return source.model(source.config())
+        return _given(source)
     rebuilt = source.model(config)
     if source.given_config:
-        model = source.model(source.config())
-        model.need_family("reading TensorRT-LLM's files")
+        model = _given(source)
         if differing := [slot for slot in model.axes | rebuilt.axes if model.axes.get(slot) != rebuilt.axes.get(slot)]:
             names = [(model if slot in model.axes else rebuilt).name_of(slot) for slot in differing]
             raise InputError(f"--config and the config in {source.folder} disagree on these tensors:{listed(names, 4)}")
