@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from reshard.tensors.evaluate import Context
 
 # Temporaries of this many elements stay in the cache, and are small enough for the allocator to reuse.
-_SUM_BAND_NUMEL = 1 << 15
+_SUM_BAND_NUMEL = 1 << 16
 
 
 class Same(Computed):
