@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 def without_cuda():
     from megatron.core import tensor_parallel
+    from megatron.core.transformer import multi_latent_attention
     from megatron.core.transformer.dot_product_attention import DotProductAttention
     from megatron.core.transformer.moe import moe_utils
 
@@ -35,6 +36,7 @@ def without_cuda():
     tracker = types.SimpleNamespace(fork=lambda *name: contextlib.nullcontext(), get_states=dict)
     tensor_parallel.get_cuda_rng_tracker = lambda: tracker
     moe_utils.te_general_gemm = None
+    multi_latent_attention.TELinear = multi_latent_attention.TELinear or type("Absent", (), {})
     # Latent attention passes two sizes that only Transformer Engine's attention takes.
     plain = DotProductAttention.__init__
 

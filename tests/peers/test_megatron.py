@@ -38,6 +38,7 @@ _DEEPSEEK = models.DECODER | {
     "max_position_embeddings": 163840,
     "rope_parameters": _YARN,
 }
+_V2 = {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rope_parameters": None}
 _TP, _PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 _EP, _ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
 CASES = {
@@ -60,6 +61,7 @@ CASES = {
         f"{_TP} 2 {_EP} 2",
     ),
     "qwen3-moe-ep4-tp2": ("qwen3_moe", _MOE | {"norm_topk_prob": True}, f"{_TP} 2 {_EP} 4 {_ETP} 1"),
+    "deepseek-v2-tp2": ("deepseek_v2", _DEEPSEEK | _V2, f"{_TP} 2"),
     "deepseek-v3-ep2-tp2": ("deepseek_v3", _DEEPSEEK, f"{_TP} 2 {_EP} 2"),
 }
 ON_A_CPU = """
@@ -110,8 +112,8 @@ def test_megatron_gives_transformers_logits(root, case, step):
 @pytest.mark.parametrize("saved", ["torch_dist", "torch", "core"])
 @pytest.mark.parametrize("case", CASES)
 def test_what_megatron_saves_is_read(root, tmp_path, case, saved):
-    """Megatron-Core alone records no args."""
+    """Megatron-Core alone records no args, and DeepSeek-V2's are not translated."""
     hf = root / case / "hf"
-    reshard.convert(root / case / saved, tmp_path, config=hf if saved == "core" else None)
+    reshard.convert(root / case / saved, tmp_path, config=hf if saved == "core" or "v2" in case else None)
     models.assert_same(models.tensors(tmp_path), models.tensors(hf))
     assert torch.equal(models.logits(tmp_path), models.logits(hf))

@@ -28,6 +28,7 @@ NOT_WEIGHTS = {
 }
 # Where Megatron-Core keeps what common.pt held, from 0.19 on.
 _COMMON_ITEM = "common_state/shard_0_1"
+_NO_STATE = [None]
 
 
 class Saved(NamedTuple):
@@ -132,7 +133,7 @@ def files(tensors: Named, max_nbytes: int) -> list[OutputFile]:
     """The files of an iteration's folder. It has no `args`, which Megatron-LM would hold against its own."""
     backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
     return [
-        *dcp_files(tensors, {key: [None] for key in _extra_states(tensors)}, max_nbytes, stacked=True),
+        *dcp_files(tensors, dict.fromkeys(_extra_states(tensors), _NO_STATE), max_nbytes, stacked=True),
         torch_file(COMMON, {"checkpoint_version": 3.0, "iteration": 0}),
         json_file(MARKER, backends | {f"{kind}_version": 1 for kind in backends}),
     ]
