@@ -162,17 +162,19 @@ def read_dcp(folder: Folder, combine: Combine = replicas) -> Dcp:
     return Dcp(folder, indexes, combine)
 
 
-def _chunks(box: Box, itemsize: int, stacked_axes: int, axis: int = 0) -> Iterator[Box]:
-    """Runs of whole rows of up to `CHUNK_NBYTES`; a longer row is cut likewise."""
-    nbytes = boxes.volume(box) * itemsize
-    if not nbytes or (nbytes <= CHUNK_NBYTES and axis >= stacked_axes):
-        yield box
+def _chunks(tensor: Tensor, stacked_axes: int) -> Iterator[tuple[Shape, Tensor]]:
+    """Runs of whole rows of up to `CHUNK_NBYTES`, with their offsets; a longer row is cut likewise."""
+    if not tensor.nbytes or (tensor.nbytes <= CHUNK_NBYTES and stacked_axes <= 0):
+        yield (0,) * tensor.ndim, tensor
         return
-    size = box[axis][1]
-    step = 1 if axis < stacked_axes else max(1, CHUNK_NBYTES // (nbytes // size))
-    for start in range(0, size, step):
-        run = boxes.with_axis(box, axis, start, min(start + step, size))
-        yield from _chunks(run, itemsize, stacked_axes, axis + 1)
+    size = tensor.shape[0]
+    step = 0 if stacked_axes > 0 else CHUNK_NBYTES // (tensor.nbytes // size)
+    for start in range(0, size, step or 1):
+        if step:
+            yield (start, *(0,) * (tensor.ndim - 1)), tensor.narrow(0, start, min(start + step, size))
+        else:
+            for offsets, chunk in _chunks(tensor.select(0, start), stacked_axes - 1):
+                yield (start, *offsets), chunk.unsqueeze(0)
 
 
 def _record(name: str, state: Any, module: str = _MODULE) -> Call:
@@ -209,8 +211,7 @@ def dcp_files(
     entries: dict[str, Call] = {}
     items: list[tuple[dict[str, Any], Any]] = []
     for key, tensor in tensors.items():
-        cuts = _chunks(boxes.whole(tensor.shape), tensor.dtype.itemsize, tensor.ndim - 2 if stacked else 0)
-        chunks = {tuple(start for start, _ in box): tensor.crop(box) for box in cuts}
+        chunks = dict(_chunks(tensor, tensor.ndim - 2 if stacked else 0))
         entries[key] = _tensor_entry(tensor, chunks)
         items += [({"fqn": key, "offset": _size(at), "index": n}, chunks[at]) for n, at in enumerate(chunks)]
     for key, value in (values or {}).items():
@@ -219,8 +220,11 @@ def dcp_files(
 
     files: dict[str, list[Segment]] = {}
     places, byte_offset, name = {}, 0, ""
+    # Megatron stores one value under thousands of keys.
+    distinct = {id(value): value for _, value in items}
+    saved = {identity: torch_segments(value, checksummed=False) for identity, value in distinct.items()}
     for index, value in items:
-        segments = torch_segments(value, checksummed=False)
+        segments = saved[id(value)]
         nbytes = sum(map(nbytes_of, segments))
         if not files or byte_offset + nbytes > max_nbytes:
             name, byte_offset = f"__{len(files)}_0.distcp", 0

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
+from reshard.containers.fetch import Fetcher
 from reshard.errors import InputError, listed
 from reshard.families.model import Model
 from reshard.layouts.base import Named
@@ -11,9 +12,11 @@ from reshard.layouts.meta_names import META_RULES
 from reshard.layouts.rules import Rule, arrange, end_to_end
 from reshard.layouts.source import Source
 from reshard.layouts.trainer_config import refuse_fp8, refuse_unclaimed
+from reshard.tensors.dtypes import F32
 from reshard.tensors.tensor import Tensor
 
 _ATTN, _MOE = "layers.{layer}.attention.", "layers.{layer}.moe."
+_BIAS = "moe.expert_bias"
 _MATRICES = {"w1": "gate", "w3": "up", "w2": "down"}
 _UNPERMUTED = (
     *(replace(rule, join=end_to_end) for rule in META_RULES),
@@ -26,7 +29,7 @@ _DEEPSEEK = (
     *_UNPERMUTED,
     *(Rule(f"{_ATTN}{name}.weight", f"attn.{role}") for name, role in _LATENT.items()),
     *(Rule(f"{_MOE}shared_experts.{name}.weight", f"shared.{role}") for name, role in _MATRICES.items()),
-    Rule(_MOE + "expert_bias", "router_bias"),
+    Rule("layers.{layer}." + _BIAS, "router_bias"),
 )
 _RULES = {"llama": META_RULES, "mistral": META_RULES, "qwen3": _QWEN3, "qwen3_moe": _QWEN3}
 _RULES |= {"deepseek_v2": _DEEPSEEK, "deepseek_v3": _DEEPSEEK}
@@ -34,7 +37,7 @@ _RULES |= {"deepseek_v2": _DEEPSEEK, "deepseek_v3": _DEEPSEEK}
 # How names end in 0.2, and in 0.3. Commits in between have some of each.
 _RENAMED = {
     "output.weight": "lm_head.weight",
-    "moe.expert_bias": "moe.expert_bias_E",
+    _BIAS: _BIAS + "_E",
     "moe.experts.w1": "moe.routed_experts.inner_experts.w1_EFD",
     "moe.experts.w2": "moe.routed_experts.inner_experts.w2_EDF",
     "moe.experts.w3": "moe.routed_experts.inner_experts.w3_EFD",
@@ -65,8 +68,23 @@ def to_titan(model: Model, newer: bool) -> Named:
     rules = _rules(model, lambda ending: newer)
     if model.extras:
         raise InputError(f"torchtitan has no names for these tensors; --drop leaves them out:{listed(model.extras)}")
-    refuse_fp8(model, "torchtitan")
-    return arrange(model, rules, model.with_head().tensors)
+    refuse_fp8(model.every_tensor(), "torchtitan")
+    state = arrange(model, rules, model.with_head().tensors)
+    # torchtitan balances every MoE layer with a bias, and loads none without. Zeros change no routing.
+    bias = "layers.{}." + (_RENAMED[_BIAS] if newer else _BIAS)
+    routers = {slot.layer: tensor for slot, tensor in model.tensors.items() if slot.role == "router"}
+    return {bias.format(layer): Tensor.zeros(F32, router.shape[:1]) for layer, router in routers.items()} | state
+
+
+def _without_idle_biases(source: Source, model: Model) -> Model:
+    """For a family whose router has no bias. Once training has moved one, tokens go to other experts without it."""
+    biases = {name: tensor for name, tensor in model.extras.items() if name.endswith((_BIAS, _RENAMED[_BIAS]))}
+    if any(array.any() for array in Fetcher().arrays(list(biases.values()))):
+        raise InputError(
+            f"{source.folder} was trained with a load-balancing bias on its routers ({min(biases)}), which the "
+            f"config's model lacks. Tokens will go to other experts without it; --drop '*.{_BIAS}*' accepts that"
+        )
+    return model.but(extras=source.discard(model.extras, biases.__contains__, "a router bias of zeros"))
 
 
 def from_titan(source: Source, stored: Mapping[str, Tensor]) -> Model:
@@ -76,5 +94,6 @@ def from_titan(source: Source, stored: Mapping[str, Tensor]) -> Model:
     has_head = "output.weight" in tensors or "lm_head.weight" in tensors
     outline = skeleton(model, has_head or not model.settings.get("tie_word_embeddings"))
     model = read_back(source, outline, lambda slots: {"": arrange(slots, rules, slots.tensors)}, {"": tensors})
+    model = _without_idle_biases(source, model)
     refuse_unclaimed(model, source.folder)
     return model

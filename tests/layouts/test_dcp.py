@@ -109,6 +109,12 @@ def test_torchtitan_stacks_qwen3_experts_and_permutes_nothing(names, tiny, tmp_p
     reshard.convert(tmp_path / "dcp", tmp_path / "back")
     models.assert_same(models.tensors(tmp_path / "back"), hf)
 
+    state["layers.1.moe.expert_bias" + "_E" * new][3] += 1e-3
+    dcp.save(state, checkpoint_id=tmp_path / "balanced")
+    with pytest.raises(InputError, match="load-balancing bias"):
+        reshard.inspect(tmp_path / "balanced", config=tiny("qwen3_moe"))
+    reshard.inspect(tmp_path / "balanced", config=tiny("qwen3_moe"), drop=["*.moe.expert_bias*"])
+
 
 def test_torchtitan_needs_the_right_config(tiny, tmp_path):
     with pytest.raises(InputError, match=r"torchtitan's names.*--config"):

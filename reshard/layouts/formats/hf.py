@@ -7,7 +7,7 @@ from reshard.containers.safetensors import read_header, safetensors_file
 from reshard.errors import InputError, listed
 from reshard.families.model import Model
 from reshard.layouts.base import Layout, Named, Output, Target, matching
-from reshard.layouts.hf_names import Naming, from_named, to_named
+from reshard.layouts.hf_names import Naming, from_named, to_named, with_aliases
 from reshard.layouts.runs import HF_FOLDER, below, note_followed, verl_actor
 from reshard.layouts.scales import scales_apart
 from reshard.layouts.side_files import json_file
@@ -120,7 +120,8 @@ def chosen_naming(model: Model, target: Target) -> Naming:
 
 
 def write(model: Model, target: Target) -> Output:
-    groups = list(shards(to_named(model, chosen_naming(model, target)), target.max_shard_nbytes))
+    named = with_aliases(model, to_named(model, chosen_naming(model, target)))
+    groups = list(shards(named, target.max_shard_nbytes))
     names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
     names = names if len(groups) > 1 else ["model.safetensors"]
     files = [safetensors_file(name, group, {"format": "pt"}) for name, group in zip(names, groups)]
