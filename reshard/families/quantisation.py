@@ -16,7 +16,7 @@ _KEYS = ("quantization_config", "compression_config")
 
 def quantisation_of(config: Config) -> Config:
     """Empty for a plain model."""
-    found = next((home[key] for home in (config, text_config(config)) for key in _KEYS if home.get(key)), {})
+    found: object = next((home[key] for home in (config, text_config(config)) for key in _KEYS if home.get(key)), {})
     return found if isinstance(found, dict) else {"quant_method": "an unknown method"}
 
 

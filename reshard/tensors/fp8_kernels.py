@@ -11,8 +11,9 @@ from reshard.tensors.boxes import Box, Shape
 from reshard.tensors.devices import Device, as_torch, device_of, torch_dtype
 from reshard.tensors.dtypes import BF16, BY_NAME, F8_E4M3, F8_E8M0, F16, F32, F64, U8, DType
 from reshard.tensors.kernels import check_rounded
-from reshard.tensors.quantised import BLOCK, grid_of
+from reshard.tensors.quantised import BLOCK, grid_of, on_grid
 from reshard.tensors.sources import Array
+from reshard.units import ceil_div
 
 if TYPE_CHECKING:
     from reshard.tensors.evaluate import Context
@@ -22,6 +23,8 @@ _LARGEST_CODE = 448.0
 _LEAST_NORMAL = 2.0**-126
 # An E4M3 code's bits, moved into an F16, are worth this many times less, subnormal codes included.
 _F16_RATIO = 256
+# A band of a wide matrix is multiplied a few rows at a time, so that its F32 products fit the scratch memory.
+_PRODUCTS_NUMEL = 1 << 19
 
 
 class Grid(NamedTuple):
@@ -109,7 +112,13 @@ def quantise(name: str, matrix: Array, source: DType, out: Array, powers_of_two:
         if not np.isfinite(maxima.numpy()).all():
             raise ValuesError(f"{name} holds NaN or infinite values, so it cannot be quantised")
         factors, scales = _factors(maxima, powers_of_two)
-        grid = Grid(factors.numpy(), BLOCK, boxes.whole(matrix.shape))
-        # No product passes 448 by more than a rounding error, so there is nothing to clamp.
-        device.store(grid.multiply(device.empty(F32, matrix.shape).copy_(loaded), device), out, F8_E4M3)
+        rows, width = matrix.shape
+        step = ceil_div(rows, ceil_div(rows * width, _PRODUCTS_NUMEL))
+        products = device.empty(F32, (step, width))
+        for start in range(0, rows, step):
+            box = ((start, stop := min(start + step, rows)), (0, width))
+            grid = Grid(factors.numpy()[boxes.slices(on_grid(box, BLOCK))], BLOCK, box)
+            # No product passes 448 by more than a rounding error, so there is nothing to clamp.
+            values = grid.multiply(products[: stop - start].copy_(loaded[start:stop]), device)
+            device.store(values, out[start:stop], F8_E4M3)
     return scales.numpy()

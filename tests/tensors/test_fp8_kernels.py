@@ -106,7 +106,7 @@ def test_dequantising_past_the_range_fails(device):
 
 @pytest.mark.parametrize("powers_of_two", [False, True])
 @pytest.mark.parametrize("dtype", [*TARGETS.values(), torch.float64])
-@pytest.mark.parametrize("shape", [(1, 1), (128, 256), (300, 333), (1100, 600)])
+@pytest.mark.parametrize("shape", [(1, 1), (128, 256), (300, 333), (1100, 600), (130, 4200)])
 def test_quantising(device, shape, dtype, powers_of_two):
     weight = (random(*shape) * random(shape[0], 1).exp() * 0.02).to(dtype)
     weight[128:256, :128] = 0

@@ -109,12 +109,12 @@ def test_each_weight_is_read_and_quantised_once(tiny, tmp_path, monkeypatch, req
     )
     kernel = fp8_kernels.quantise
     monkeypatch.setattr(fp8_kernels, "quantise", lambda *given: counts.append(given[1].size) or kernel(*given))
-    out = request.getfixturevalue("s3").url if store == "s3" else tmp_path / "ranks"
-    report = reshard.convert(source, out, dtype="fp8", tp=2, ray="off")
+    out, options = request.getfixturevalue("s3") if store == "s3" else (tmp_path / "ranks", {})
+    report = reshard.convert(source, out, dtype="fp8", tp=2, ray="off", dst_option=options)
     state = models.tensors(source)
     assert sum(counts) == sum(state[name].numel() for name in filter(is_linear, state))
     assert report.bytes_read < 1.01 * report.source_bytes
-    reshard.convert(out, tmp_path / "back", ray="off")
+    reshard.convert(out, tmp_path / "back", ray="off", src_option=options)
     models.assert_same(models.tensors(tmp_path / "back"), quantised_state(state))
 
 
