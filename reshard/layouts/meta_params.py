@@ -77,7 +77,7 @@ def check_against(model: Model, params: Fields) -> None:
     counts = {"heads": heads, "kv_heads": params.size("n_kv_heads", default=heads)}
     values = {"rms_norm_eps": params.get("norm_eps"), "rope_theta": params.get("rope_theta")}
     values["rope_scaling"] = "llama3" if params.get("use_scaled_rope") else "none"
-    check_agreement(model, params.origin, counts, {key: value for key, value in values.items() if value is not None})
+    check_agreement(model, params.origin, counts, values)
 
 
 def _ffn_params(dim: int, width: int) -> Config:

@@ -1,5 +1,6 @@
 """What layouts share whose checkpoints describe the model in a trainer's own terms, beside any Hugging Face config."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,9 +29,12 @@ class Fields(Settings):
         """The value of the first of these keys that is set. YAML reads 1e-6 as text."""
         key = next((key for key in keys if self.get(key) is not None), keys[0])
         try:
-            return float(self.get(key, default))
+            value = float(self.get(key, default))
         except (TypeError, ValueError, OverflowError):
-            raise InputError(f"{self.origin} gives {key} as {self.get(key)!r}, which is not a number") from None
+            value = math.nan
+        if not math.isfinite(value):
+            raise InputError(f"{key} in {self.origin} is {self.get(key)!r}, which is not a number")
+        return value
 
 
 def llama3_scaling(factor: float) -> Config:
@@ -44,7 +48,8 @@ def rope(model: Model) -> tuple[float, Config]:
     theta, scaling = rope_of(model.config)
     scaling = {"rope_type" if key == "type" else key: value for key, value in (scaling or {}).items()}
     is_scaled = scaling.get("rope_type", "default") != "default"
-    return theta or model.settings.get("rope_theta", 10000.0), scaling if is_scaled else {}
+    given = Fields({"rope_theta": theta or model.settings.get("rope_theta")}, "the config")
+    return given.number("rope_theta", default=10000), scaling if is_scaled else {}
 
 
 def check_agreement(model: Model, origin: str, counts: Mapping[str, int], values: Mapping[str, Any]) -> None:
@@ -63,7 +68,7 @@ def check_agreement(model: Model, origin: str, counts: Mapping[str, int], values
     theta, scaling = rope(model)
     ours = model.settings.values | {"rope_theta": theta, "rope_scaling": scaling.get("rope_type", "none")}
     for key, value in values.items():
-        if ours.get(key) is not None and ours[key] != value:
+        if value is not None and ours.get(key) not in (None, value):
             model.findings.note(f"the config gives {key} as {ours[key]} and {origin} as {value}; the config is kept")
 
 

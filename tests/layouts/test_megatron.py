@@ -120,6 +120,66 @@ def test_a_file_per_rank(tiny, tmp_path, family, sizes):
     check_read(save_legacy(tmp_path / "run", tiny(family), **sizes), tiny(family), tmp_path / "out")
 
 
+def test_deepseek(tmp_path):
+    hf = megatron.save_model(tmp_path / "hf", "deepseek_v3", megatron.DEEPSEEK)
+    check_read(save_legacy(tmp_path / "run", hf, tp=2, pp=3, ep=2), hf, tmp_path / "a")
+    reshard.convert(hf, tmp_path / "ours", to="megatron")
+    ours, expected = load_dist(tmp_path / "ours/release")[0], dist_tensors(hf, stacked=False)
+    assert {key for key in ours if "layers.1." in key and "norm" in key} == {
+        f"decoder.layers.1.{name}weight"
+        for name in ["input_layernorm.", "pre_mlp_layernorm."]
+        + [f"self_attention.{n}" for x in ("q", "kv") for n in (f"{x}_layernorm.", f"linear_{x}_up_proj.layer_norm_")]
+    }
+    ours = {fused_norms(key): tensor for key, tensor in ours.items() if "up_proj.layer_norm" not in key}
+    models.assert_same(ours, {key: t[:101] if len(t) == megatron.PADDED else t for key, t in expected.items()})
+    check_read(tmp_path / "ours", hf, tmp_path / "b")
+
+    halves = models.write(tmp_path / "halves", models.tensors(hf), models.config_of(hf) | {"rope_interleave": False})
+    for source, options in ((halves, {"to": "megatron"}), (tmp_path / "run", {"config": halves})):
+        with pytest.raises(InputError, match="rope_interleave"):
+            reshard.convert(source, tmp_path / "c", **options)
+
+
+def test_args_inside_the_dcp(tiny, tmp_path):
+    """As Megatron-Core saves them from 0.19 on."""
+    folder = save_dist(tmp_path / "in", dist_tensors(tiny()) | {"common_state/shard_0_1": [{"args": args_of(tiny())}]})
+    (folder / "common.pt").unlink()
+    check_read(folder, tiny(), tmp_path / "out")
+
+
+def test_export_takes_the_newest_whole_iteration_with_the_runs_config(tmp_path):
+    run, iteration = copy_of(LEGACY, tmp_path)
+    shutil.copyfile(sample(LEGACY) / "hf/config.json", run / "config.json")
+    shutil.copytree(iteration, run / "iter_0000040", ignore=shutil.ignore_patterns("mp_rank_01_001"))
+    reshard.export(run, tmp_path / "out")
+    models.assert_same(models.tensors(tmp_path / "out/step-30"), models.tensors(sample(LEGACY) / "hf"))
+    assert models.config_of(tmp_path / "out/step-30")["eos_token_id"] == 2
+
+
+def test_a_config_json_of_another_kind_is_passed_over(tmp_path):
+    run, _ = copy_of(DENSE, tmp_path)
+    (run / "config.json").write_text('{"lr": 0.1}')
+    check_read(run, sample(DENSE) / "hf", tmp_path / "out")
+
+
+def test_a_config_that_computes_otherwise_is_reported(tmp_path):
+    changes = {"norm_topk_prob": False, "rms_norm_eps": 0.1, "rope_parameters": {"rope_theta": 5.0}}
+    (tmp_path / "config.json").write_text(json.dumps(models.config_of(sample(MOE) / "hf") | changes))
+    notes = str(reshard.convert(sample(MOE) / "native", tmp_path / "out", config=tmp_path).notes)
+    assert all(f"the config gives {key}" in notes for key in ("norm_topk_prob", "rms_norm_eps", "rope_theta"))
+    notes = reshard.convert(sample(MOE) / "native", tmp_path / "true", config=sample(MOE) / "hf").notes
+    assert "the config gives" not in str(notes)
+
+
+def test_writing_does_not_move_a_runs_tracker_unasked(tiny, tmp_path):
+    run, _ = copy_of(DENSE, tmp_path)
+    with pytest.raises(InputError, match="--overwrite"):
+        reshard.convert(tiny(), run, to="megatron")
+    reshard.convert(tiny(), run, to="megatron", overwrite=True)
+    check_read(run / "release", tiny(), tmp_path / "out")
+    assert reshard.diff(run / "iter_0000020", sample(DENSE) / "hf", config=sample(DENSE) / "hf").equal
+
+
 def test_gate_and_up_stored_apart(tiny, tmp_path):
     hf, tensors = tiny("qwen3_moe"), {}
     for name, tensor in megatron.whole_tensors(hf).items():
@@ -310,6 +370,7 @@ def test_another_models_config_is_refused(tmp_path, changes, message):
         ("llama", {"mlp_bias": False}, {}, "biases on Q, K and V, on every linear layer or on none"),
         ("gemma2", {}, {}, "not gemma2"),
         ("llama", {}, {"tp": 2}, "takes no --tp"),
+        ("llama", {}, {"dtype": "fp8"}, "--dtype bf16"),
     ],
 )
 def test_what_megatron_cannot_build_is_refused(tiny, tmp_path, family, changes, options, message):

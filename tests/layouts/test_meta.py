@@ -166,6 +166,7 @@ def test_norms_that_differ_fail_the_run(native, tmp_path):
         ({"head_dim": 16}, {}, "hidden_size / heads"),
         ({"hidden_act": "gelu"}, {}, "hidden_act"),
         ({}, {"tp": 4}, "4 does not divide 2 KV heads"),
+        ({}, {"dtype": "fp8"}, "--dtype bf16"),
         ({}, {"set": {"generation": "llama4"}}, "llama3 or llama2"),
     ],
 )

@@ -36,7 +36,7 @@ def without_cuda():
     tracker = types.SimpleNamespace(fork=lambda *name: contextlib.nullcontext(), get_states=dict)
     tensor_parallel.get_cuda_rng_tracker = lambda: tracker
     moe_utils.te_general_gemm = None
-    multi_latent_attention.TELinear = multi_latent_attention.TELinear or type("Absent", (), {})
+    multi_latent_attention.TELinear = type("Absent", (), {})
     # Latent attention passes two sizes that only Transformer Engine's attention takes.
     plain = DotProductAttention.__init__
 
@@ -48,11 +48,22 @@ def without_cuda():
     DotProductAttention.__init__ = with_sizes
 
 
+def local_spec(config, run):
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.transformer.identity_op import IdentityOp
+
+    block = get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=run)
+    if config.multi_latent_attention and not config.q_lora_rank:
+        # The local spec gives full-rank queries a norm, which Megatron then refuses as unused.
+        for layer in block.layer_specs:
+            layer.submodules.self_attention.submodules.q_layernorm = IdentityOp
+    return block
+
+
 def build(config, options):
     """This rank's runs of layers."""
     from megatron.core import parallel_state as state
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
     virtual = config.virtual_pipeline_model_parallel_size
     state.destroy_model_parallel()
@@ -66,7 +77,7 @@ def build(config, options):
     return [
         GPTModel(
             config,
-            get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=run),
+            local_spec(config, run),
             pre_process=state.is_pipeline_first_stage(False, run),
             post_process=state.is_pipeline_last_stage(False, run),
             parallel_output=False,

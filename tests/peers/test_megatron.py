@@ -11,6 +11,7 @@ import torch
 
 import reshard
 from tests.support import models
+from tests.support.megatron import DEEPSEEK, save_model
 from tests.support.servers import TOOLS, free_port
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1500)]
@@ -20,24 +21,6 @@ _PLAIN = models.DECODER | {"num_hidden_layers": 4, "num_attention_heads": 8, "he
 _MOE = _PLAIN | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 28}
 _LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA3 |= {"original_max_position_embeddings": 8192, "rope_theta": 5e5}
-_YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096, "rope_theta": 1e4}
-_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
-_DEEPSEEK = models.DECODER | {
-    "num_key_value_heads": 4,
-    "q_lora_rank": 20,
-    "kv_lora_rank": 14,
-    "qk_nope_head_dim": 10,
-    "qk_rope_head_dim": 6,
-    "v_head_dim": 16,
-    "first_k_dense_replace": 1,
-    "moe_intermediate_size": 28,
-    "n_routed_experts": 16,
-    "num_experts_per_tok": 4,
-    "n_group": 4,
-    "topk_group": 2,
-    "max_position_embeddings": 163840,
-    "rope_parameters": _YARN,
-}
 _V2 = {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rope_parameters": None}
 _TP, _PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 _EP, _ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
@@ -53,6 +36,7 @@ CASES = {
         _PLAIN | {"tie_word_embeddings": True},
         f"{_TP} 2 {_PP} 2 --num-layers-per-virtual-pipeline-stage 1",
     ),
+    "phi3-tp2": ("phi3", models.CONFIGS["phi3"], f"{_TP} 2"),
     "qwen3-pp4": ("qwen3", _PLAIN, f"{_PP} 4"),
     "mixtral-ep2-pp2": ("mixtral", _PLAIN | {"num_local_experts": 6}, f"{_EP} 2 {_PP} 2"),
     "qwen2-moe-ep2-tp2": (
@@ -61,8 +45,8 @@ CASES = {
         f"{_TP} 2 {_EP} 2",
     ),
     "qwen3-moe-ep4-tp2": ("qwen3_moe", _MOE | {"norm_topk_prob": True}, f"{_TP} 2 {_EP} 4 {_ETP} 1"),
-    "deepseek-v2-tp2": ("deepseek_v2", _DEEPSEEK | _V2, f"{_TP} 2"),
-    "deepseek-v3-ep2-tp2": ("deepseek_v3", _DEEPSEEK, f"{_TP} 2 {_EP} 2"),
+    "deepseek-v2-tp2": ("deepseek_v2", DEEPSEEK | _V2, f"{_TP} 2"),
+    "deepseek-v3-ep2-tp2": ("deepseek_v3", DEEPSEEK, f"{_TP} 2 {_EP} 2"),
 }
 ON_A_CPU = """
     --transformer-impl local --use-cpu-initialization --distributed-backend gloo --micro-batch-size 1 --seq-length 8
@@ -87,11 +71,7 @@ def root(tmp_path_factory):
     """Imports take most of the time, so one launch of each release serves every case."""
     root, jobs = tmp_path_factory.mktemp("megatron"), []
     for case, (family, config, sizes) in CASES.items():
-        model = models.build(family, config)
-        for name, buffer in model.named_buffers():
-            if "correction_bias" in name:
-                buffer.uniform_(-0.2, 0.2, generator=torch.Generator().manual_seed(len(jobs)))
-        model.save_pretrained(root / case / "hf")
+        save_model(root / case / "hf", family, config)
         loader = reshard.convert(root / case / "hf", root / case / "ours", to="megatron").loader
         flags = shlex.split(f"{loader.partition(': ')[2]} {sizes} {ON_A_CPU}")
         jobs.append({"folder": str(root / case), "flags": flags, "tokens": TOKENS})
@@ -112,8 +92,12 @@ def test_megatron_gives_transformers_logits(root, case, step):
 @pytest.mark.parametrize("saved", ["torch_dist", "torch", "core"])
 @pytest.mark.parametrize("case", CASES)
 def test_what_megatron_saves_is_read(root, tmp_path, case, saved):
-    """Megatron-Core alone records no args, and DeepSeek-V2's are not translated."""
+    """Megatron-Core alone records no args, and args alone never spell DeepSeek-V2 or Phi-3."""
     hf = root / case / "hf"
-    reshard.convert(root / case / saved, tmp_path, config=hf if saved == "core" or "v2" in case else None)
+    reshard.convert(
+        root / case / saved,
+        tmp_path,
+        config=hf if saved == "core" or CASES[case][0] in ("deepseek_v2", "phi3") else None,
+    )
     models.assert_same(models.tensors(tmp_path), models.tensors(hf))
     assert torch.equal(models.logits(tmp_path), models.logits(hf))

@@ -16,6 +16,24 @@ FUSED = {
     "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
     "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
 }
+_YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096, "rope_theta": 1e4}
+_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+DEEPSEEK = models.DECODER | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 14,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 28,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "n_group": 4,
+    "topk_group": 2,
+    "max_position_embeddings": 163840,
+    "rope_parameters": _YARN,
+}
 RENAMED = {
     "post_attention_layernorm": "pre_mlp_layernorm",
     r"self_attn\.o_proj": "self_attention.linear_proj",
@@ -29,7 +47,41 @@ RENAMED = {
     r"model\.norm": "decoder.final_layernorm",
     r"model\.embed_tokens": "embedding.word_embeddings",
     "lm_head": "output_layer",
+    "e_score_correction_bias": "expert_bias",
+    r"self_attn\.(q|kv)_a_layernorm": r"self_attention.\1_layernorm",
+    r"self_attn\.(q|kv)_a_proj(_with_mqa)?": r"self_attention.linear_\1_down_proj",
+    r"self_attn\.(q|kv)_b_proj": r"self_attention.linear_\1_up_proj",
 }
+
+
+def save_model(folder, family, config):
+    """With random router biases too, which are buffers."""
+    model = models.build(family, config)
+    for seed, (name, buffer) in enumerate(model.named_buffers()):
+        if "correction_bias" in name:
+            buffer.uniform_(-0.2, 0.2, generator=torch.Generator().manual_seed(seed))
+    model.save_pretrained(folder)
+    return folder
+
+
+def _latent_args(config):
+    same = {key: config[key] for key in ("q_lora_rank", "kv_lora_rank", "v_head_dim")}
+    return same | {
+        "multi_latent_attention": True,
+        "qk_layernorm": True,
+        "qk_head_dim": config["qk_nope_head_dim"],
+        "qk_pos_emb_head_dim": config["qk_rope_head_dim"],
+        "rotary_scaling_factor": config["rope_parameters"]["factor"],
+        "mscale_all_dim": config["rope_parameters"]["mscale_all_dim"],
+        "num_experts": config["n_routed_experts"],
+        "moe_layer_freq": [int(n >= config["first_k_dense_replace"]) for n in range(config["num_hidden_layers"])],
+        "moe_shared_expert_intermediate_size": config["n_shared_experts"] * config["moe_intermediate_size"],
+        "moe_router_score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+        "moe_router_num_groups": config["n_group"],
+        "moe_router_group_topk": config["topk_group"],
+        "moe_router_topk_scaling_factor": config["routed_scaling_factor"],
+    }
 
 
 def args_of(hf, **changes):
@@ -63,7 +115,7 @@ def args_of(hf, **changes):
         "moe_shared_expert_intermediate_size": config.get("shared_expert_intermediate_size"),
         "moe_layer_freq": [int(layer not in config.get("mlp_only_layers", ())) for layer in layers],
     }
-    return Namespace(**args | changes)
+    return Namespace(**args | (_latent_args(config) if kind == "deepseek_v3" else {}) | changes)
 
 
 def whole_tensors(hf):
@@ -112,7 +164,7 @@ def dist_tensors(hf, stacked=True):
 
 
 def save_dist(folder, tensors, args=None):
-    dcp.save(tensors, checkpoint_id=folder, no_dist=True)
+    dcp.save(tensors, checkpoint_id=folder, planner=dcp.DefaultSavePlanner(flatten_state_dict=False), no_dist=True)
     torch.save({"checkpoint_version": 3.0} | ({"args": args} if args else {}), folder / "common.pt")
     (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
     return folder
@@ -127,11 +179,16 @@ def load_dist(folder):
 
 
 def _slice(name, tensor, count, number):
+    """Of latent attention's down projections one is cut and one repeated, since layer specs do either."""
     if "linear_fc1" in name:
         return torch.cat([half.chunk(count)[number] for half in tensor.chunk(2)])
     if re.search(r"linear_(proj|fc2)\.weight", name):
         return tensor.chunk(count, 1)[number].clone()
-    return tensor.chunk(count)[number].clone() if re.search("linear_qkv|word_emb|output_layer", name) else tensor
+    return (
+        tensor.chunk(count)[number].clone()
+        if re.search("linear_(qkv|q_|kv_up)|word_emb|output_layer", name)
+        else tensor
+    )
 
 
 def save_legacy(folder, hf, tp=1, pp=1, ep=1, etp=None, runs=None, rename=lambda name: name, **changes):

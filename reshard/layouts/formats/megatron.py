@@ -27,6 +27,7 @@ from reshard.tensors.tensor import Tensor
 _RELEASE, _RUN_CONFIG = "release", "run_config.yaml"
 # Where verl and NeMo put the checkpoint within a step's folder.
 _NESTS = ("model", "dist_ckpt", "weights")
+_INNER = re.compile("|".join([*_NESTS, _RELEASE, r"iter_\d+"]))
 _FAMILIES = (
     "llama",
     "mistral",
@@ -45,14 +46,13 @@ _ONE = Constant(F32, 0x3F800000)
 
 
 def _has_ranks(folder: Folder) -> bool:
-    """GPT-NeoX and DeepSpeed have files of this name, but not folders."""
     return any(map(RANK_FOLDER.fullmatch, folder.folders))
 
 
 def _find_within(folder: Folder, depth: int = 2) -> Folder | None:
     names = folder.files.keys()
     is_dist = dist.COMMON in names or (dist.MARKER in names and (METADATA in names or "__0_0.distcp" in names))
-    if is_dist or _has_ranks(folder) or (METADATA in names and folder.location.name.startswith("iter_")):
+    if is_dist or _has_ranks(folder):
         return folder
     nests = (_find_within(folder.sub(name), depth - 1) for name in _NESTS if depth and name in folder.folders)
     return next(filter(None, nests), None)
@@ -68,17 +68,18 @@ def find(folder: Folder) -> Folder | None:
 
 
 def _add_homes(source: Source) -> None:
-    """The config and tokenizer lie beside the checkpoint's folder: verl's in huggingface/, ours by the tracker."""
+    """The config and tokenizer lie outside the checkpoint's folder: in verl's huggingface/, or beside the tracker."""
     note_followed(source)
     folder = source.folder
     while source.config_file() is None:
-        name = folder.location.name
         if HF_FOLDER in folder.folders:
             source.homes.append(folder.sub(HF_FOLDER))
-        if name not in (*_NESTS, _RELEASE) or folder.parent is None or not _is_listable(folder.parent):
+        parent = folder.parent if _INNER.fullmatch(folder.location.name) else None
+        if parent is None or not _is_listable(parent):
             return
-        folder = folder.parent
-        source.homes += [folder] if name == _RELEASE else []
+        if ITERATION_TRACKER in parent.files and "config.json" in parent.files:
+            source.homes.append(parent)
+        folder = parent
 
 
 def _is_listable(folder: Folder) -> bool:
@@ -99,6 +100,13 @@ def _run_config(source: Source) -> Fields | None:
     return settings.from_run_config(file) if file else None
 
 
+def _refuse_rope_in_halves(model: Model) -> None:
+    if is_latent(model) and not model.settings.get("rope_interleave", True):
+        raise InputError(
+            "Megatron's latent attention turns adjacent channels, and the config has rope_interleave false"
+        )
+
+
 def _model(source: Source, args: Fields | None, stored_vocab: int) -> Model:
     """A Hugging Face config says more than Megatron's settings, so it comes first where there is one."""
     _add_homes(source)
@@ -107,7 +115,7 @@ def _model(source: Source, args: Fields | None, stored_vocab: int) -> Model:
         settings.refuse_variants(args)
     elif not config:
         raise InputError(f"{source.folder} has no args and no {_RUN_CONFIG}; give the model's config with --config")
-    if args and not config:
+    if args and not (config if source.given_config else "model_type" in config):
         vocab = settings.true_vocabulary(args)
         config = settings.to_config(args, min(filter(None, (vocab, stored_vocab)), default=1))
         padding = "" if vocab else ", and its vocabulary includes any padding"
@@ -118,6 +126,7 @@ def _model(source: Source, args: Fields | None, stored_vocab: int) -> Model:
     model = without_mtp(source.model(config))
     if (family := model.need_family("the megatron layout").name) not in _FAMILIES:
         raise InputError(f"the megatron layout holds {', '.join(_FAMILIES)}, and not {family}")
+    _refuse_rope_in_halves(model)
     if args:
         settings.check_against(model, args)
     return model
@@ -184,6 +193,7 @@ def read(source: Source) -> Model:
 def write(model: Model, target: Target) -> Output:
     refuse_fp8(model.tensors.values(), "the megatron layout has no place for FP8 weights; use --dtype bf16")
     model = without_mtp(model)
+    _refuse_rope_in_halves(model)
     model.with_head()  # Refuses a bare base model.
     alike, layers = len(set(sparse_layers(model))) == 1, target.settings["layers"]
     if layers not in ("auto", "separate"):

@@ -44,7 +44,7 @@ def _scaling(model: Model) -> Flags:
     elif scaling == llama3_scaling(factor):
         return {"use-rope-scaling": True, "rope-scaling-factor": factor}
     elif kind == "linear":
-        return {"rotary-seq-len-interpolation-factor": int(factor) if factor == int(factor) else factor}
+        return {"rotary-seq-len-interpolation-factor": str(factor).removesuffix(".0")}
     if scaling:
         model.findings.note(f"the flags shown leave out the config's RoPE scaling, {scaling}")
     return {}
@@ -75,8 +75,10 @@ def _experts(model: Model) -> Flags:
     if not any(pattern):
         return {}
     assert model.family
-    grouped = settings.get("n_group", 1) > 1 and settings.get("topk_method") != "greedy"
+    grouped = settings.size("n_group", default=1) > 1 and settings.get("topk_method") != "greedy"
     sigmoid = settings.get("scoring_func") == "sigmoid"
+    if grouped and not (sigmoid and settings.get("num_experts_per_tok") == 2 * settings.get("topk_group", 1)):
+        model.findings.note("Megatron ranks groups of experts by another rule than this model, and may route otherwise")
     return {
         "num-experts": sizes["experts"].count,
         "moe-ffn-hidden-size": sizes["expert_ffn"].size,

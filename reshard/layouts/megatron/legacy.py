@@ -58,6 +58,12 @@ class Sizes(NamedTuple):
     def folder(self, place: Place) -> str:
         return f"mp_rank_{place.tp:02}" + f"_{place.pp:03}" * (self.pp > 1) + f"_{place.ep:03}" * (self.ep > 1)
 
+    def place(self, folder: str) -> Place | None:
+        """The rank that a folder is for, if it belongs to a save of these sizes."""
+        numbers = map(int, folder.split("_")[2:])
+        place = Place(next(numbers), *(next(numbers, 0) if size > 1 else 0 for size in (self.pp, self.ep)))
+        return place if self.folder(place) == folder and all(n < size for n, size in zip(place, self)) else None
+
     def needed(self) -> set[Place]:
         """Ranks count through tp, and equally through etp and then ep. These hold every slice once or more."""
         ranks = range(max(self.tp, self.etp * self.ep))
@@ -114,7 +120,7 @@ class Ranks:
         if first.args is None:
             raise InputError(f"{folder}/{names[0]}/{_FILE} has no args, which say what its folder's numbers mean")
         self.args, self.sizes = first.args, _sizes(first.args)
-        places = {self.sizes.folder(Place(*place)): Place(*place) for place in product(*map(range, self.sizes[:3]))}
+        places = {name: place for name in names if (place := self.sizes.place(name))}
         if others := [name for name, file in files.items() if name not in places or file.save() != first.save()]:
             raise InputError(f"{folder} mixes files of different saves; these do not fit {names[0]}:{listed(others)}")
         if missing := sorted(set(map(self.sizes.folder, self.sizes.needed())) - set(names)):
@@ -127,9 +133,8 @@ class Ranks:
         self.files = {places[name]: file for name, file in files.items()}
         for name, file in files.items():
             source.findings.dropped |= file.unwanted
-            source.findings.drop(
-                [f"{name}/distrib_optim.pt"] * bool(folder.peek(f"{name}/distrib_optim.pt")), OPTIMIZER_STATE
-            )
+            if folder.peek(path := f"{name}/distrib_optim.pt"):
+                source.findings.drop([path], OPTIMIZER_STATE)
         # By name and then by slice number, the copies of each slice.
         self.slices: dict[str, dict[int, list[Tensor]]] = {}
         for name, number, tensor in self._renumbered():

@@ -264,7 +264,17 @@ def check_against(model: Model, args: Fields) -> None:
         raise InputError(f"the megatron layout covers only RoPE, not position_embedding_type = {kind} ({args.origin})")
     heads = args.size("num_attention_heads")
     counts = {"heads": heads, "kv_heads": args.size("num_query_groups", default=heads)}
-    values = {"rms_norm_eps": args.number("layernorm_epsilon", default=1e-5)}
-    values["rope_theta"] = args.number("rotary_base", default=10000)
-    routing = {"num_experts_per_tok": args.get("moe_router_topk")} if args.get("num_experts") else {}
-    check_agreement(model, args.origin, counts, values | routing)
+    values: Config = {
+        "rms_norm_eps": args.number("layernorm_epsilon", default=1e-5),
+        "rope_theta": args.number("rotary_base", default=10000),
+        "partial_rotary_factor": args.number("rotary_percent", default=1),
+    }
+    if args.get("swiglu", True) != (model.settings.get("hidden_act", "silu") == "silu"):
+        values["hidden_act"] = "silu" if args.get("swiglu", True) else "another"
+    if args.get("use_rope_scaling"):
+        values["rope_scaling"] = "llama3"
+    if args.get("num_experts"):
+        values["num_experts_per_tok"] = args.get("moe_router_topk")
+        if args.get("moe_router_score_function", "softmax") == "softmax":
+            values["norm_topk_prob"] = not args.get("moe_router_pre_softmax")
+    check_agreement(model, args.origin, counts, values)
