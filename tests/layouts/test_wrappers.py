@@ -139,5 +139,6 @@ def test_an_adapter_on_both_towers(wrapper, tmp_path, kind):
     adapter, expected = adapters.save(adapters.trained(wrapper(kind), AUTO, **settings), tmp_path)
     reshard.convert(adapter, tmp_path / "ranks", tp=2)
     reshard.convert(tmp_path / "ranks", tmp_path / "out")
-    adapters.assert_within_one_rounding(models.tensors(tmp_path / "out"), models.tensors(expected))
+    actual, exact = (models.load(folder, AUTO).state_dict() for folder in (tmp_path / "out", expected))
+    adapters.assert_within_one_rounding(actual, exact)
     assert torch.allclose(logits(tmp_path / "out", kind), logits(expected, kind), atol=1e-4)
