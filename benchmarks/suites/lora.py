@@ -49,4 +49,6 @@ def run(bench: Bench) -> Iterator[Row]:
         remove(out)
         peak = timed(reshard("convert", base, out, "--adapter", folder, "--memory", "256MiB")).peak_rss
         figures = f"{peak / MIB:.0f} MiB", f"{idle / MIB:.0f} MiB", f"{(peak - idle) / MIB:+.0f} MiB"
-        yield Row(f"{kind}, --memory 256MiB", "the idle process", *figures, "within the budget", peak - idle <= 256 * MIB)
+        yield Row(
+            f"{kind}, --memory 256MiB", "the idle process", *figures, "within the budget", peak - idle <= 256 * MIB
+        )

@@ -97,7 +97,7 @@ def gather_side_files(source: Source, model: Model) -> Model:
 
     An adapter's folder is the first, since training may have added tokens or a chat template.
     """
-    adapter = [source.given_adapter[0]] if source.given_adapter else []
+    adapter = source.adapter_homes
     config = [source.given_config[0]] if source.given_config else []
     patterns = [*_MODEL_FILES, *_QUANTISATION_FILES, *(["*.py"] if model.config.get("auto_map") else [])]
     weights = {file for file in source.folder.inputs if file.name.endswith(_WEIGHTS)}

@@ -31,8 +31,9 @@ class Source:
     homes: list[Folder] = field(default_factory=list)
     # The (flag, pattern) pairs that have matched a tensor. One that never does is refused.
     matched: set[tuple[str, str]] = field(default_factory=set)
-    # Whether an adapter has been merged.
-    merged: bool = False
+    # The folders of an adapter that lies apart from the model; and whether one lies among the model's tensors.
+    adapter_homes: list[Folder] = field(default_factory=list)
+    holds_adapter: bool = False
 
     def open_other(self, path: str) -> tuple[Folder, str | None]:
         """Another input of the job. It shares the source's storage options if it is on the same kind of store."""
@@ -99,7 +100,7 @@ class Source:
 
     def refuse_idle_options(self) -> None:
         options = self.options
-        if options.lora_alpha is not None and not self.merged:
+        if options.lora_alpha is not None and not (self.holds_adapter or self.adapter_homes):
             raise InputError(f"--lora-alpha is given, and {self.folder} holds no LoRA tensors; --adapter names some")
         given = {
             "--select": [] if options.select is None else [options.select],

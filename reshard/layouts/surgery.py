@@ -46,9 +46,7 @@ def operate(
                 continue
             matched.add(("--select", options.select))
             name = _unwrapped(selected[0][len(prefix) :], findings)
-        # An FP8 weight takes its scales along.
-        texts = (stored, name, weight_of(stored, tensors)) if options.drop else ()
-        if globs := [p for p in options.drop if any(p == text or fnmatchcase(text, p) for text in texts)]:
+        if globs := [p for p in options.drop if any(p == text or fnmatchcase(text, p) for text in (stored, name))]:
             matched.update(("--drop", glob) for glob in globs)
             findings.drop([stored], f"--drop {globs[0]}")
             continue
@@ -62,6 +60,10 @@ def operate(
     if tensors and options.select is not None and ("--select", options.select) not in matched:
         starts = ", ".join(sorted({name.partition(".")[0] for name in tensors})[:12])
         raise InputError(f"--select {options.select!r} matches no tensor; the names start with {starts}")
+    if options.drop:
+        kept = set(origins.values())
+        orphans = [name for name, stored in origins.items() if weight_of(stored, tensors) not in kept]
+        findings.drop(map(origins.pop, orphans), "the scale of a dropped weight")
     return {name: tensors[stored] for name, stored in origins.items()}
 
 

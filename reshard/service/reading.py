@@ -11,7 +11,8 @@ from reshard.families.config import with_dtype
 from reshard.families.model import Model
 from reshard.layouts.base import Layout
 from reshard.layouts.hf_names import with_adapter
-from reshard.layouts.lora.folders import base_path, given_adapter, holds_checkpoint, is_adapter
+from reshard.layouts.lora.adapter import CONFIG, AdapterAloneError
+from reshard.layouts.lora.folders import find_base, given_adapter, is_adapter
 from reshard.layouts.registry import detect
 from reshard.layouts.side_files import gather_side_files
 from reshard.layouts.source import Source
@@ -45,6 +46,9 @@ def planning() -> Iterator[None]:
         raise InputError(str(error)) from error
     finally:
         if collecting:
+            # This moves the plan to the oldest generation, which spares a collection that would find nothing.
+            gc.freeze()
+            gc.unfreeze()
             gc.enable()
 
 
@@ -54,48 +58,52 @@ def _refuse_unfinished(folder: Folder) -> None:
         raise InputError(f"{folder} is being written by reshard; run that job again, or `reshard clean {folder}`")
 
 
-def _read(given: Folder, file: str | None, options: Reading, adapter: tuple[Folder, str | None] | None) -> Opened:
+def _source(given: Folder, file: str | None, options: Reading) -> tuple[Layout, Source]:
     _refuse_unfinished(given)
     (layout, folder), *others = detect(given, file, options.from_)
-    if layout.read is None:
-        raise InputError(f"reshard writes the {layout.name} layout but does not read it")
     source = Source(folder, file, options, homes=[folder] if folder is given else [folder, given])
-    if adapter:
-        source.given_adapter = adapter
-        source.findings.note(f"the source is an adapter; its base model is {folder}")
     if others:
         also = " and ".join(other.name for other, _ in others)
         source.findings.note(f"the folder also holds a {also} checkpoint; took the {layout.name} one (--from chooses)")
-    return Opened(settle_tying(source, layout.read(source)), layout, source)
+    return layout, source
 
 
-def _base_of(adapter: Folder, options: Reading) -> tuple[Folder, str | None]:
-    """The folder of `--config` if that holds weights, and otherwise what the adapter's config names."""
-    if options.adapter is not None:
-        raise InputError(f"{adapter} is an adapter, and --adapter names another; give the base model as SRC")
-    beside = Source(adapter, None, options)
-    if options.config is not None and holds_checkpoint(folder := beside.open_other(str(options.config))[0]):
-        return folder, None
+def _read(layout: Layout, source: Source) -> Model:
+    if layout.read is None:
+        raise InputError(f"reshard writes the {layout.name} layout but does not read it")
+    return settle_tying(source, layout.read(source))
+
+
+def _base_of(adapter: Source, config: File | None, options: Reading) -> tuple[Layout, Source]:
+    layout, source = _source(*find_base(adapter, config), options)
+    source.matched, source.adapter_homes = adapter.matched, adapter.homes
+    source.findings.dropped |= adapter.findings.dropped
+    source.findings.note(f"the source is an adapter; its base model is {source.folder}")
+    return layout, source
+
+
+def _adapted(given: Folder, file: str | None, options: Reading) -> Opened:
+    """The model, with an adapter merged: one that is the source, that lies within it, or that `--adapter` names."""
+    if is_adapter(given, file, options):
+        if options.adapter is not None:
+            raise InputError(f"{given} is an adapter, and --adapter names another; give the base model as SRC")
+        layout, source = _base_of(Source(given, file, options), given.find(CONFIG), options)
+        source.given_adapter = given, file
+    else:
+        layout, source = _source(given, file, options)
     try:
-        return beside.open_other(base_path(adapter))
-    except (InputError, StorageError) as error:
-        if isinstance(error, StoreUnavailableError):
-            raise
-        raise InputError(
-            f"{adapter} is an adapter, and its base model is not found: {error}\n"
-            "--config BASE gives it; so does BASE as SRC, with --adapter"
-        ) from error
+        model, adapter = _read(layout, source), given_adapter(source)
+    except AdapterAloneError as alone:
+        given_adapter(source)  # Refuses a second adapter.
+        of_base = options.model_copy(update={"from_": None, "select": None, "adapter": None})
+        layout, source = _base_of(alone.source, alone.config, of_base)
+        model, adapter = _read(layout, source), alone.adapter
+    return Opened(with_adapter(source, model, adapter) if adapter else model, layout, source)
 
 
 def open_model(path: PathLike, options: Reading, inputs: set[File] | None = None) -> Opened:
     """From headers alone. Every file that the model depends on is added to `inputs`."""
-    given, file = open_path(path, options.src_option, inputs)
-    if is_adapter(given, file, options):
-        model, layout, source = _read(*_base_of(given, options), options, (given, file))
-    else:
-        model, layout, source = _read(given, file, options, None)
-    if adapter := given_adapter(source):
-        model = with_adapter(source, model, adapter)
+    model, layout, source = _adapted(*open_path(path, options.src_option, inputs), options)
     if not model.every_tensor():
         raise InputError(f"{source.folder} holds no tensors, or none are left")
     if layout.name not in ("hf", "ranks") and (dtype := main_dtype(model.every_tensor())):

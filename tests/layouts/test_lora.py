@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 import reshard
 from reshard import InputError
 from tests.layouts.test_ranks import slice_by_hand
-from tests.support import adapters, models
+from tests.support import adapters, deepseek, models
 from tests.support.adapters import assert_within_one_rounding
+from tests.support.outside import hub_model
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 VARIANTS = {
@@ -134,6 +135,42 @@ def test_bytes_depend_on_no_cut(tiny, tmp_path, dora):
     reshard.convert(tmp_path / "ranks", tmp_path / "merged")
     models.assert_same(models.tensors(tmp_path / "merged"), models.tensors(tmp_path / "whole"))
     assert reshard.diff(adapter, tmp_path / "ranks").equal
+
+
+def test_a_block_fp8_base(tiny, tmp_path):
+    sizes = {"hidden_size": 136, "intermediate_size": 272, "num_hidden_layers": 1}
+    state, config = models.tensors(tiny("mistral", **sizes)), models.config_of(tiny("mistral", **sizes))
+    for name in [name for name in state if "_proj" in name]:
+        state[name], state[f"{name}_scale_inv"] = deepseek.quantised(state[name])
+    base = models.write(tmp_path / "fp8", state, config | {"quantization_config": deepseek.BLOCK_FP8})
+    plain = models.write(tmp_path / "plain", deepseek.dequantised_state(state, torch.float32), config)
+    adapter, expected = adapters.save(adapters.trained(plain, target_modules=["q_proj", "down_proj"]), tmp_path)
+    for dtype in (None, "fp8"):
+        with pytest.raises(InputError, match="cannot be merged into FP8 codes; --dtype bf16"):
+            reshard.convert(base, tmp_path / "out", adapter=adapter, dtype=dtype)
+    for dtype in (torch.bfloat16, torch.float32):
+        reshard.convert(base, tmp_path / "out", adapter=adapter, dtype=str(dtype), overwrite=True)
+        assert_within_one_rounding(models.tensors(tmp_path / "out"), models.tensors(expected), dtype)
+        assert "quantization_config" not in models.config_of(tmp_path / "out")
+
+
+def test_an_export_merges_the_newest_complete_step(plain, tmp_path):
+    for step in (9, 10, 11):
+        shutil.copytree(plain[0], tmp_path / f"run/checkpoint-{step}")
+    edit_config(tmp_path / "run/checkpoint-9", lora_alpha=1)
+    (tmp_path / "run/checkpoint-11/adapter_model.safetensors").write_bytes(b"half")
+    reshard.export(tmp_path / "run", tmp_path / "out")
+    assert_within_one_rounding(models.tensors(tmp_path / "out/step-10"), models.tensors(plain[1]))
+
+
+def test_a_base_named_by_its_hub_id(tmp_path):
+    repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = hub_model(repo)
+    module = "base_model.model.model.layers.7.self_attn.k_proj"
+    state = {f"{module}.lora_A.weight": torch.ones(2, 576), f"{module}.lora_B.weight": torch.ones(192, 2)}
+    save_file(state, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 2, "base_model_name_or_path": repo}))
+    assert f"the source is an adapter; its base model is {folder}" in reshard.inspect(tmp_path).notes
 
 
 def test_the_adapters_tokenizer_comes_first_and_its_config_stays(tiny, adapter, tmp_path):
@@ -269,6 +306,34 @@ class TestEmbedded:
             reshard.convert(source, tmp_path / "out", adapter=plain[0])
         reshard.convert(source, tmp_path / "out", lora_alpha=7)
         assert_within_one_rounding(models.tensors(tmp_path / "out"), models.tensors(plain[1]))
+
+    @pytest.mark.parametrize("trainable_only", [False, True])
+    def test_a_distributed_checkpoint(self, tiny, tmp_path, trainable_only):
+        import torch.distributed.checkpoint as dcp
+
+        model, step = adapters.trained(tiny("qwen2"), use_rslora=True, modules_to_save=["lm_head"]), tmp_path / "step"
+        trainable = {name: tensor.data for name, tensor in model.named_parameters() if tensor.requires_grad}
+        dcp.save({"model": trainable if trainable_only else model.state_dict()}, checkpoint_id=step, no_dist=True)
+        adapter, expected = adapters.save(model, tmp_path)
+        shutil.copy(adapter / "adapter_config.json", step)
+        (step / "tokenizer.json").write_text("tuned")
+        reshard.convert(step, tmp_path / "out", config=None if trainable_only else tiny("qwen2"))
+        assert_within_one_rounding(models.tensors(tmp_path / "out"), models.tensors(expected))
+        assert torch.allclose(models.logits(tmp_path / "out"), models.logits(expected), atol=1e-4)
+        assert (tmp_path / "out/tokenizer.json").read_text() == "tuned"
+
+    def test_trainable_tensors_alone_need_a_base(self, tiny, plain, state, tmp_path):
+        torch.save({"net": {name: tensor for name, tensor in state.items() if "lora_" in name}}, tmp_path / "lora.pt")
+        with pytest.raises(InputError, match="base model is not found"):
+            reshard.convert(tmp_path / "lora.pt", tmp_path / "out", select="net", lora_alpha=7)
+        reshard.convert(tmp_path / "lora.pt", tmp_path / "out", select="net", lora_alpha=7, config=tiny())
+        assert_within_one_rounding(models.tensors(tmp_path / "out"), models.tensors(plain[1]))
+
+    def test_a_model_whose_own_code_uses_them(self, state, tmp_path):
+        state = {name.removeprefix("base_model.model."): tensor for name, tensor in state.items()}
+        source = models.write(tmp_path / "in", state, {"model_type": "novel", "auto_map": {"AutoModel": "m.M"}})
+        assert any("kept the LoRA tensors" in note for note in reshard.convert(source, tmp_path / "out").notes)
+        models.assert_same(models.tensors(tmp_path / "out"), state)
 
     def test_several_adapters(self, tiny, plain, state, tmp_path):
         state |= {

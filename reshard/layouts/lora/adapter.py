@@ -38,6 +38,14 @@ class Adapter:
     copies: set[str] = field(default_factory=set)
 
 
+class AdapterAloneError(InputError):
+    """A checkpoint turned out to hold an adapter and no base, which the caller may find elsewhere."""
+
+    def __init__(self, source: Source, adapter: Adapter, config: File | None) -> None:
+        super().__init__(f"{source.folder} holds an adapter, and not the weights that it adapts")
+        self.source, self.adapter, self.config = source, adapter, config
+
+
 def _sorted_out(tensors: Mapping[str, Tensor], settings: LoraSettings) -> tuple[Adapter, Named]:
     """The adapter, and the other tensors under their plain names."""
     adapter, names = Adapter(settings), set()
@@ -118,4 +126,8 @@ def embedded_adapter(source: Source, model: Model, tensors: Named) -> tuple[Adap
     if model.family is None and model.config.get("auto_map") and config is None and alpha is None:
         source.findings.note("kept the LoRA tensors, which the model's own code may use; --lora-alpha N merges them")
         return None, tensors
-    return _sorted_out(tensors, read_settings(config, alpha))
+    source.holds_adapter = True
+    adapter, base = _sorted_out(tensors, read_settings(config, alpha))
+    if not any(f"{module}.weight" in base for module in adapter.modules):
+        raise AdapterAloneError(source, saved_adapter(tensors, adapter.settings, str(source.folder)), config)
+    return adapter, base

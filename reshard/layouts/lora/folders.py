@@ -3,7 +3,7 @@
 import os
 import re
 
-from reshard.errors import InputError
+from reshard.errors import InputError, StorageError, StoreUnavailableError
 from reshard.layouts.formats.hf import read_tensors
 from reshard.layouts.lora.adapter import CONFIG, Adapter, saved_adapter
 from reshard.layouts.lora.settings import read_settings
@@ -11,14 +11,11 @@ from reshard.layouts.registry import layouts
 from reshard.layouts.source import Source
 from reshard.layouts.surgery import operate
 from reshard.options import Reading
+from reshard.storage.base import File
 from reshard.storage.folder import Folder, read_json
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-
-def holds_checkpoint(folder: Folder) -> bool:
-    return any(layout.found_in(folder) for layout in layouts().values())
 
 
 def is_adapter(folder: Folder, file: str | None, options: Reading) -> bool:
@@ -35,17 +32,32 @@ def is_adapter(folder: Folder, file: str | None, options: Reading) -> bool:
     return False
 
 
-def base_path(folder: Folder) -> str:
+def _named_base(config: File | None) -> str:
     """The base that an adapter's config names: a Hub model, or for a local adapter also a local folder."""
-    config = read_json(file) if (file := folder.find(CONFIG)) else {}
-    name, revision = config.get("base_model_name_or_path"), config.get("revision")
-    if isinstance(name, str) and "://" not in name and not folder.location.scheme and os.path.isdir(name):
+    values = read_json(config) if config else {}
+    name, revision = values.get("base_model_name_or_path"), values.get("revision")
+    if not (config and name and isinstance(name, str)):
+        raise InputError("no config names it")
+    if not config.location.scheme and os.path.isdir(name):
         return name
-    if isinstance(name, str) and _HUB_ID.fullmatch(name):
-        return f"hf://{name}@{revision}" if revision else f"hf://{name}"
-    raise InputError(
-        f"its config names {name!r}, which is not a folder here or a Hub model" if name else "no config names it"
-    )
+    if not _HUB_ID.fullmatch(name):
+        raise InputError(f"its config names {name!r}, which is not a folder here or a Hub model")
+    return f"hf://{name}@{revision}" if revision else f"hf://{name}"
+
+
+def find_base(adapter: Source, config: File | None) -> tuple[Folder, str | None]:
+    """The folder of `--config` if that holds weights, and otherwise what the adapter's config names."""
+    if adapter.given_config and any(layout.found_in(adapter.given_config[0]) for layout in layouts().values()):
+        return adapter.given_config[0], None
+    try:
+        return adapter.open_other(_named_base(config))
+    except StoreUnavailableError:
+        raise
+    except (InputError, StorageError) as error:
+        raise InputError(
+            f"{adapter.folder} holds an adapter, and its base model is not found: {error}\n"
+            "--config BASE gives it, where BASE is the folder of its config and weights"
+        ) from error
 
 
 def given_adapter(source: Source) -> Adapter | None:
@@ -55,12 +67,17 @@ def given_adapter(source: Source) -> Adapter | None:
     folder, name = source.given_adapter
     config = name if name and name.endswith(".json") else None
     weights = name if name != config else next((name for name in _WEIGHTS if name in folder.files), None)
-    if source.merged and (config or not weights):
+    if source.holds_adapter and (config or not weights):
         return None
+    if source.holds_adapter:
+        raise InputError(
+            f"{source.folder} holds adapter tensors of its own, and {folder} holds more; "
+            f"--adapter {folder}/{CONFIG} takes only the config from there"
+        )
     if weights is None:
         raise InputError(f"{folder} is not an adapter's folder: it holds no {' or '.join(_WEIGHTS)}")
     settings = read_settings(folder.find(config or CONFIG), source.options.lora_alpha)
-    file = folder.need(weights)
+    file, source.adapter_homes = folder.need(weights), [folder]
     # Patterns in the config mean the names as they were trained, so only the search for a base tensor renames.
     options = source.options.model_copy(update={"select": None, "rename": {}})
     return saved_adapter(operate(read_tensors(file), options, source.matched, source.findings), settings, file.shown)

@@ -213,8 +213,6 @@ def _is_untrained(adapter: Adapter) -> bool:
 
 def merge(source: Source, model: Model, tensors: Named, adapter: Adapter) -> tuple[Model, Named]:
     """The merged tensors, and `model` with a config that is true of them."""
-    if source.merged:
-        raise InputError(f"{source.folder} holds adapter tensors of its own, and --adapter names more; merge one")
     if method := opaque_quantisation(model.config):
         raise InputError(
             f"the base model at {source.folder} is quantised with {method}, which an adapter cannot be merged into; "
@@ -223,7 +221,7 @@ def merge(source: Source, model: Model, tensors: Named, adapter: Adapter) -> tup
     if any(map(is_scaled, tensors.values())):
         model = model.but(needs_dtype="an adapter cannot be merged into FP8 codes; --dtype bf16 dequantises the base")
     model, tensors = _Merge(source, model, tensors, adapter).result()
-    source.merged, count = True, len(adapter.modules)
+    count = len(adapter.modules)
     model.findings.note(f"merged a LoRA adapter into {count} module{'s' * (count != 1)}")
     if adapter.settings.r is None:
         model.findings.note("no adapter config was found, so each update is scaled by alpha / r, as without rsLoRA")
