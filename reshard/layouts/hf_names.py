@@ -17,7 +17,7 @@ from reshard.layouts.rules import Rule, arrange, end_to_end
 from reshard.layouts.scales import opaque_quantisation, with_scales
 from reshard.layouts.source import Source
 from reshard.layouts.tying import is_language_model, with_no_head_stored
-from reshard.layouts.wrappers import ends_of, find_prefixes, is_around, ways_in
+from reshard.layouts.wrappers import ends_of, find_prefixes, is_around, is_wrapper, ways_in
 from reshard.tensors.tensor import Tensor, interleave
 
 FUSED_EXPERTS = (
@@ -133,7 +133,10 @@ def _filled(source: Source, model: Model, tensors: Named) -> Model:
         outline = skeleton(model, False)
         outline = outline.but(tensors={slot: t for slot, t in outline.tensors.items() if slot.role != HEAD.role})
     model = read_back(source, outline, lambda slots: {"": to_named(slots, naming)}, {"": tensors})
-    return model.but(replicated=model.replicated | {name for name in model.extras if is_around(model, name)})
+    around = {name for name in model.extras if is_around(model, name)}
+    if is_wrapper(model.config) and not around:
+        model.findings.note("only the text model is left, but the config is the wrapper's; --config gives another")
+    return model.but(replicated=model.replicated | around)
 
 
 def _naming(model: Model, family: Family, tensors: Mapping[str, Tensor]) -> Naming:

@@ -9,13 +9,12 @@ import numpy as np
 from reshard.errors import ValuesError
 from reshard.tensors.boxes import Box, Shape
 from reshard.tensors.dtypes import F32, DType
-from reshard.tensors.sources import Array, Computed, Prepared, Source
+from reshard.tensors.evaluate import Context, needs
+from reshard.tensors.sources import Array, Computed, Prepared, Source, Stored
 from reshard.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     import torch
-
-    from reshard.tensors.evaluate import Context
 
 # A tile's F32 values stay in the processor's cache, and a row of tiles stays in the evaluator's.
 _TILE_NUMEL = 1 << 18
@@ -47,7 +46,7 @@ def _rows(numel: int, width: int) -> int:
     return 1 << max(0, (numel // width).bit_length() - 1)
 
 
-def _in_f32(array: Array, dtype: DType, context: "Context") -> "torch.Tensor":
+def _in_f32(array: Array, dtype: DType, context: Context) -> "torch.Tensor":
     """A contiguous copy. BLAS may add in another order at another alignment, so that is fixed too."""
     from reshard.tensors.kernels import as_torch
 
@@ -70,7 +69,9 @@ class Adapted(Computed):
             columns = width if lengths and lengths.axis == 0 else min(width, _TILE_COLUMNS)
             self.tile = (min(_rows(_TILE_NUMEL, columns), _rows(_BAND_NUMEL, width)), columns)
         if lengths and lengths.axis == 1:
-            self.norms = Tensor.of(_ColumnNorms(f"norms:{name}", Adapted(name, base, F32, updates)))
+            # One job may merge several adapters into tensors of one name.
+            files = sorted({source.file.shown for source, _ in needs(lengths.wanted) if isinstance(source, Stored)})
+            self.norms = Tensor.of(_ColumnNorms(f"norms:{name}:{files}", Adapted(name, base, F32, updates)))
 
     def to(self, dtype: DType) -> "Adapted":
         """The same exact values, rounded to another type."""
@@ -85,7 +86,7 @@ class Adapted(Computed):
             found += [vector.narrow(0, *box[self.lengths.axis]) for vector in vectors]
         return found
 
-    def compute(self, box: Box, arrays: Sequence[Array], out: Array | None, context: "Context") -> Array:
+    def compute(self, box: Box, arrays: Sequence[Array], out: Array | None, context: Context) -> Array:
         from reshard.tensors import kernels
 
         given = iter(arrays)

@@ -116,6 +116,16 @@ def test_a_head_that_differs_unties_the_wrapper_too(wrapper, tmp_path):
     assert torch.equal(models.load(tmp_path / "out", AUTO).lm_head.weight, head)
 
 
+def test_the_text_model_alone(wrapper, tmp_path):
+    report = reshard.convert(wrapper("llava"), tmp_path / "a", select="language_model")
+    assert any("the config is the wrapper's" in note for note in report.notes)
+    text = models.write(tmp_path / "text", {}, models.config_of(wrapper("llava"))["text_config"])
+    reshard.convert(wrapper("llava"), tmp_path / "b", select="language_model", config=text / "config.json")
+    with torch.no_grad():
+        expected = models.load(wrapper("llava"), AUTO)(torch.tensor([[1, 5, 99, 17, 42, 3, 64, 8]])).logits
+    assert torch.equal(models.logits(tmp_path / "b"), expected)
+
+
 def test_a_stranger_inside_the_text_model_is_not_replicated(wrapper, tmp_path):
     state = models.tensors(wrapper("llava")) | {"language_model.model.layers.1.gate.weight": torch.ones(3)}
     with pytest.raises(

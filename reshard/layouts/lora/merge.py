@@ -73,7 +73,9 @@ class _Merge:
         self.tied = self.embed in tensors and may_be_tied(model)
         if self.tied:
             self.tensors.setdefault(self.head, tensors[self.embed])
-        self.dtypes = {name: BF16 if is_scaled(tensor) else tensor.dtype for name, tensor in self.tensors.items()}
+        # FP8 weights take the type of the model's plain ones, until `--dtype` gives another.
+        plain = tensors[self.embed].dtype if self.embed in tensors and tensors[self.embed].dtype in FLOATS else BF16
+        self.dtypes = {name: plain if is_scaled(tensor) else tensor.dtype for name, tensor in self.tensors.items()}
         self.names = _Names(source, model, self.tensors)
         rows = model.family.rows if model.family else ()
         roles = {row.role for row in rows if row.transposed}
