@@ -68,7 +68,7 @@ def to_titan(model: Model, newer: bool) -> Named:
     rules = _rules(model, lambda ending: newer)
     if model.extras:
         raise InputError(f"torchtitan has no names for these tensors; --drop leaves them out:{listed(model.extras)}")
-    refuse_fp8(model.every_tensor(), "torchtitan")
+    refuse_fp8(model.every_tensor(), "torchtitan's checkpoints hold no FP8 weights; use --dtype bf16")
     state = arrange(model, rules, model.with_head().tensors)
     # torchtitan balances every MoE layer with a bias, and loads none without. Zeros change no routing.
     bias = "layers.{}." + (_RENAMED[_BIAS] if newer else _BIAS)

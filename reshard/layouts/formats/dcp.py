@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from reshard.errors import InputError, suggestion
 from reshard.families.model import Model
+from reshard.families.schema import EMBED
 from reshard.layouts.base import Layout, Named, Output, Target, matching
 from reshard.layouts.formats.hf import chosen_naming
 from reshard.layouts.hf_names import to_named
@@ -13,6 +14,7 @@ from reshard.layouts.scales import scales_apart
 from reshard.layouts.source import Source
 from reshard.layouts.titan_names import to_titan
 from reshard.layouts.trained import OPTIMIZER_STATE, TRAINER_STATE, from_trained
+from reshard.layouts.tying import is_language_model
 from reshard.storage.folder import Folder
 
 if TYPE_CHECKING:
@@ -83,13 +85,15 @@ def read(source: Source) -> Model:
 
 
 def _state_dict(model: Model, target: Target) -> Named:
-    """What the trainer's model lists, a tied head included: `dcp.load` refuses a checkpoint that lacks any of it."""
+    """What the trainer's model lists, tied weights included: `dcp.load` refuses a checkpoint that lacks any of it."""
     if (names := target.settings["names"]) not in _NAMES:
         raise InputError(f"--set names={names} is not known{suggestion(names, _NAMES)}")
     if names != "hf":
         return to_titan(model, newer=names == "torchtitan")
-    whole = model.with_head() if model.family and model.tied and not model.prefixes else model
-    return scales_apart(to_named(whole, chosen_naming(model, target)))
+    has_tied_head = model.tied and EMBED in model.tensors and is_language_model(model.config)
+    named = to_named(model.with_head() if has_tied_head else model, chosen_naming(model, target))
+    aliases = model.family.aliases if model.family else {}
+    return scales_apart(named | {model.as_stored(a): named[model.as_stored(name)] for a, name in aliases.items()})
 
 
 def write(model: Model, target: Target) -> Output:
