@@ -101,8 +101,10 @@ def save(folder, family, **changes):
         return _from_table(folder, family, config)
     model = models.build(family, config, auto=_auto(family))
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             parameter.copy_((parameter * 64).round() / 64 + 0.0)
+            if "embed_positions" in name:  # No position uses BART's first two rows, and trtllm omits them.
+                parameter[:2] = 0
     model.save_pretrained(folder)
     return folder
 
