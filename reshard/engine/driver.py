@@ -26,6 +26,8 @@ _RAY_PAYS_FROM_CPUS = 4
 # From a disk, threads run out of the interpreter's lock only on large machines.
 _LOCAL_RAY_PAYS_FROM_NBYTES = 128 * GIB
 _LOCAL_RAY_PAYS_FROM_CPUS = 32
+# The tasks that an actor runs at once. A second hides the wait for the next; more keep requests to a bucket in flight.
+_LOCAL_LANES, _REMOTE_LANES = 2, 6
 
 
 @dataclass
@@ -170,8 +172,11 @@ def _run_on_ray(
     if not store.remote and (staged := store.stat(next(iter(assignment.uploads.values())).token)):
         local.append(staged)
     shared = not store.remote and (options.ray != "local" or len(live_nodes()) > 1)
-    # A second task hides the wait for the next one; more keep requests to a bucket in flight.
-    pool = ActorPool(queue, assignment._replace(shared=shared), Demand(options.workers, 6 if remote else 2, local))
+    pool = ActorPool(
+        queue,
+        assignment._replace(shared=shared),
+        Demand(options.workers, _REMOTE_LANES if remote else _LOCAL_LANES, local),
+    )
     try:
         pool.run()
     finally:

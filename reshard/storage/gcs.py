@@ -29,12 +29,18 @@ class _NotFoundError(StorageError):
     pass
 
 
+class _Client(GCSFileSystem):  # type: ignore[misc]
+    """Without gcsfs's own retries, which would multiply ours."""
+
+    _request = GCSFileSystem._request.__wrapped__
+
+
 @functools.cache
 def _filesystem(options: tuple[tuple[str, Option], ...], emulator: str | None) -> Any:
     given = {key: value for key, value in options if key not in ("anon", "kms_key")}
     if emulator or dict(options).get("anon"):
         given.setdefault("token", "anon")
-    return GCSFileSystem(**given, skip_instance_cache=True)
+    return _Client(**given, skip_instance_cache=True)
 
 
 class GcsStore(BucketStore):

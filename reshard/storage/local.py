@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from reshard.errors import StorageError
+from reshard.errors import InputError, StorageError
 from reshard.storage.base import (
     STAGING,
     ConflictError,
@@ -229,4 +229,8 @@ class LocalStore(WritableStore):
 
     def free_nbytes(self) -> int | None:
         folder = Path(self.location.url)
-        return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+        with _named(self.location.url):
+            nearest = next(path for path in (folder, *folder.parents) if path.exists())
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+                raise InputError(f"{nearest} is not a folder that this user can write to")
+            return shutil.disk_usage(nearest).free
