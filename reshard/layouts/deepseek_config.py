@@ -4,7 +4,7 @@ from reshard.errors import InputError
 from reshard.families.config import rope_of
 from reshard.families.model import Model
 from reshard.families.quantisation import quantisation_of, with_block_fp8
-from reshard.families.schema import Config
+from reshard.families.schema import Config, Settings
 from reshard.families.tables.deepseek import is_sparse
 
 # Each key that means the same on both sides: its Hugging Face name, and what the inference code assumes without it.
@@ -76,15 +76,18 @@ def from_inference_config(config: Config, has_router_bias: bool, has_indexer: bo
 def _rope(model: Model, faults: list[str]) -> Config:
     scaling = rope_of(model.settings.values)[1]
     longest = model.settings.size("max_position_embeddings", default=_MAX_SEQ_LEN)
-    if not scaling:
+    kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else scaling
+    if not scaling or kind == "default":
         return dict.fromkeys(("max_seq_len", "original_seq_len"), min(longest, _MAX_SEQ_LEN))
-    if (kind := scaling.get("rope_type", scaling.get("type"))) != "yarn":
+    if kind != "yarn" or not isinstance(scaling, dict):
         faults.append(f"RoPE scaling of the type {kind!r}")
-    elif not scaling.get("mscale") or scaling["mscale"] != scaling.get("mscale_all_dim"):
+        return {}
+    if not scaling.get("mscale") or scaling["mscale"] != scaling.get("mscale_all_dim"):
         faults.append("YaRN without equal mscale and mscale_all_dim")
     yarn = {key: scaling.get(theirs) or default for key, (theirs, default) in _YARN_KEYS.items()}
-    original = yarn["original_seq_len"]
-    return yarn if original < _MAX_SEQ_LEN else yarn | {"max_seq_len": max(longest, int(original) + 1)}
+    original = Settings(scaling, {}).size("original_max_position_embeddings", default=longest)
+    yarn["original_seq_len"] = original
+    return yarn if original < _MAX_SEQ_LEN else yarn | {"max_seq_len": max(longest, original + 1)}
 
 
 def to_inference_config(model: Model, is_fp8: bool) -> Config:
