@@ -1,7 +1,7 @@
 """A `torch.save` of its sharded state dict by every rank, as verl's FSDP workers write."""
 
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reshard.errors import InputError
 from reshard.families.model import Model
@@ -11,17 +11,38 @@ from reshard.layouts.source import Source
 from reshard.layouts.trained import OPTIMIZER_STATE, TRAINER_STATE, expecting, from_trained, require_ranks
 from reshard.storage.base import File
 from reshard.storage.folder import Folder
+from reshard.storage.stores import concurrently
 from reshard.tensors import boxes
 from reshard.tensors.assemble import Region, assemble
-from reshard.tensors.boxes import Shape
+from reshard.tensors.boxes import Box, Shape
+
+if TYPE_CHECKING:
+    from reshard.containers.torch_files import TorchFile
 
 _RANK = r"_world_size_(\d{1,9})_rank_(\d{1,9})\.pt"
 _MODEL, _OPTIMIZER, _EXTRA = (kind + _RANK for kind in ("model", "optim", "extra_state"))
 
 
+class _Part(NamedTuple):
+    name: str
+    box: Box
+    saved: "TorchFile"
+    pickled: Any
+
+    def region(self) -> Region:
+        """It costs a request."""
+        tensor, shape = self.saved.tensor(self.pickled), boxes.shape_of(self.box)
+        if tensor.shape != shape and (tensor.numel or boxes.volume(self.box)):
+            raise InputError(
+                f"{self.saved.file.shown} holds {list(tensor.shape)} of {self.name}, "
+                f"where its placement gives {list(shape)}"
+            )
+        return self.box, tensor
+
+
 class _RankFile(NamedTuple):
     shapes: dict[str, Shape]
-    regions: list[tuple[str, Region]]
+    parts: list[_Part]
     # The entries that are not tensors.
     others: list[str]
 
@@ -38,17 +59,9 @@ def _read_rank(file: File) -> _RankFile:
     saved = TorchFile(file)
     with expecting("a state dict of DTensors or ShardedTensors", file.shown):
         values = {name: held(name, value) for name, value in flattened(saved.value, file.shown).items()}
-    parts = [(name, box, part) for name, value in values.items() if value for box, part in value.parts]
-    tensors = saved.tensors({str(number): part for number, (_, _, part) in enumerate(parts)}).values()
-    for (name, box, _), tensor in zip(parts, tensors):
-        if tensor.shape != boxes.shape_of(box) and (tensor.numel or boxes.volume(box)):
-            raise InputError(
-                f"{file.shown} holds {list(tensor.shape)} of {name}, where its placement gives "
-                f"{list(boxes.shape_of(box))}"
-            )
     return _RankFile(
         {name: value.shape for name, value in values.items() if value},
-        [(name, (box, tensor)) for (name, box, _), tensor in zip(parts, tensors)],
+        [_Part(name, box, saved, part) for name, value in values.items() if value for box, part in value.parts],
         [name for name, value in values.items() if not value],
     )
 
@@ -82,7 +95,6 @@ def read(source: Source) -> Model:
     source.findings.drop(matching(folder, [_OPTIMIZER]), OPTIMIZER_STATE)
     source.findings.drop(matching(folder, [_EXTRA]), TRAINER_STATE)
     shapes: dict[str, Shape] = {}
-    regions: dict[str, list[Region]] = {}
     for path, file in files.items():
         source.findings.drop(file.others, TRAINER_STATE)
         for name, shape in file.shapes.items():
@@ -91,11 +103,13 @@ def read(source: Source) -> Model:
                     f"{folder} mixes files of different saves: {name} is {list(shape)} in {path}, "
                     f"and {list(shapes[name])} in an earlier rank's"
                 )
-        for name, region in file.regions:
-            regions.setdefault(name, []).append(region)
+    parts = [part for file in files.values() for part in file.parts]
+    regions: dict[str, list[Region]] = {}
+    for part, region in zip(parts, concurrently(_Part.region, parts, bool(folder.location.scheme))):
+        regions.setdefault(part.name, []).append(region)
     if absent := shapes.keys() - regions.keys():
         raise InputError(f"no rank of {folder} holds any part of {min(absent)}")
-    tensors = {n: assemble(n, parts[0][1].dtype, shapes[n], parts, source.combine) for n, parts in regions.items()}
+    tensors = {n: assemble(n, found[0][1].dtype, shapes[n], found, source.combine) for n, found in regions.items()}
     return from_trained(source, tensors).but(parallel={"ranks": len(files)})
 
 
