@@ -12,7 +12,7 @@ from reshard.units import MIB, show_size
 _POSITIONS = 2048
 
 
-def _gptj(folder: Path, layers: int, hidden: int = 4096, vocab: int = 50400) -> Path:
+def gptj(folder: Path, layers: int, hidden: int = 4096, vocab: int = 50400, positions: int = _POSITIONS) -> Path:
     """By default at GPT-J-6B's widths: 403 MB a layer, and 826 MB for the embedding and the head."""
     layer = {f"attn.{x}_proj.weight": (hidden, hidden) for x in ("q", "k", "v", "out")}
     layer |= {"mlp.fc_in.weight": (4 * hidden, hidden), "mlp.fc_out.weight": (hidden, 4 * hidden)}
@@ -23,7 +23,7 @@ def _gptj(folder: Path, layers: int, hidden: int = 4096, vocab: int = 50400) -> 
     shapes |= {f"transformer.h.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
     shapes |= {f"transformer.ln_f.{param}": (hidden,) for param in ("weight", "bias")}
     config = {"model_type": "gptj", "n_embd": hidden, "n_layer": layers, "n_head": 16, "vocab_size": vocab}
-    return models.write_checkpoint(folder, shapes, config | {"rotary_dim": 4, "n_positions": _POSITIONS})
+    return models.write_checkpoint(folder, shapes, config | {"rotary_dim": 4, "n_positions": positions})
 
 
 def _add_embedding_bias(folder: Path) -> None:
@@ -44,7 +44,7 @@ def _transpose_storages(folder: Path) -> None:
 
 def run(bench: Bench) -> Iterator[Row]:
     hf, native, out = bench.tmpfs / "hf", bench.tmpfs / "native", bench.tmpfs / "out"
-    idle = timed(reshard("convert", _gptj(hf, 1, hidden=64, vocab=64), out, "--to", "mesh-jax")).peak_rss
+    idle = timed(reshard("convert", gptj(hf, 1, hidden=64, vocab=64), out, "--to", "mesh-jax")).peak_rss
     remove(hf, out)
 
     def rows(job: str, source: Path, options: Command, direction: str, *sizes: int) -> Iterator[Row]:
@@ -59,7 +59,7 @@ def run(bench: Bench) -> Iterator[Row]:
             "the same, --memory 256MiB", "the idle process", *figures, "within the budget", peak - idle <= 256 * MIB
         )
 
-    _gptj(hf, max(1, round(2 * bench.scale)), vocab=max(8, round(6300 * bench.scale) * 8))
+    gptj(hf, max(1, round(2 * bench.scale)), vocab=max(8, round(6300 * bench.scale) * 8))
     yield from rows("hf to mesh-jax, 8 shards", hf, ["--to", "mesh-jax", "--tp", "8"], "hf_to_jax", 8)
     _add_embedding_bias(out.rename(native))
     yield from rows("mesh-jax to hf", native, [], "jax_to_hf", 8)

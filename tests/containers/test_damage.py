@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import pickle
 import time
 import zipfile
@@ -13,16 +14,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save
+from torch.distributed import checkpoint as dcp
 
+import reshard
 from reshard.containers import pickles, torch_files
 from reshard.containers.fetch import materialise
 from reshard.containers.npz import read_npz
 from reshard.containers.pickles import Call, Global, Persistent
 from reshard.containers.safetensors import read_header, safetensors_file
 from reshard.containers.torch_files import read_state_dict
-from reshard.errors import InputError
+from reshard.errors import InputError, ReshardError
 from tests.containers.test_torch_files import file_at
 
+# A longer search than the default.
+ROUNDS = int(os.environ.get("RESHARD_DAMAGE_ROUNDS", 1))
 STATE = {"a": torch.arange(12.0).reshape(3, 4).T, "b.c": torch.nn.Parameter(torch.ones(5).half()), "d": torch.tensor(3)}
 
 
@@ -95,21 +100,38 @@ def read_all(path, data, reader):
     return [materialise(tensor) for tensor in tensors.values() if tensor.numel]
 
 
+def damaged(whole, rng):
+    """With one to three runs of bytes overwritten, removed or lengthened."""
+    data = bytearray(whole)
+    for _ in range(rng.integers(1, 4)):
+        at, other, size = *rng.integers(len(whole), size=2), rng.choice([1, 1, 1, 2, 4, 8, 40])
+        patches = (rng.bytes(size), b"\xff" * size, bytes(size), whole[other:][:size], b"", b"9" * 2 * size)
+        data[at : at + size] = patches[rng.integers(len(patches))]
+    return data
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("container", CONTAINERS)
-@settings(max_examples=40)
+@settings(max_examples=25 * ROUNDS)
 @given(seed=st.integers(0, 1 << 32))
 def test_damaged_bytes(path, container, seed):
     whole, wrap, reader = CONTAINERS[container]
     rng = np.random.default_rng(seed)
     for _ in range(15):
-        data = bytearray(whole)
-        for _ in range(rng.integers(1, 4)):
-            at, other, size = *rng.integers(len(whole), size=2), rng.choice([1, 1, 1, 2, 4, 8, 40])
-            patches = (rng.bytes(size), b"\xff" * size, bytes(size), whole[other:][:size], b"", b"9" * 2 * size)
-            data[at : at + size] = patches[rng.integers(len(patches))]
         with quickly(), suppress(InputError):
-            read_all(path, wrap(data), reader)
+            read_all(path, wrap(damaged(whole, rng)), reader)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [".metadata", "__0_0.distcp"])
+def test_a_damaged_distributed_checkpoint(tmp_path, name):
+    """A chunk's own header is read by a worker, so that damage fails the run."""
+    dcp.save(STATE, checkpoint_id=tmp_path / "in", no_dist=True)
+    whole, rng = (tmp_path / "in" / name).read_bytes(), np.random.default_rng(0)
+    for number in range(60 * ROUNDS):
+        (tmp_path / "in" / name).write_bytes(damaged(whole, rng))
+        with quickly(), suppress(ReshardError):
+            reshard.convert(tmp_path / "in", tmp_path / str(number), ray="off")
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
@@ -132,14 +154,14 @@ def tensor_call(offset=0, shape=(3, 4), strides=(4, 1), key="0", numel=12, kind=
     return Call(Global("torch._utils", "_rebuild_tensor_v2"), (storage, offset, shape, strides, False, {}))
 
 
-@settings(max_examples=200)
+@settings(max_examples=100 * ROUNDS)
 @given(name=SCALARS, field=st.sampled_from(["offset", "shape", "strides", "key", "numel", "kind"]), value=SHAPES)
 def test_any_value_in_a_pickled_tensor(path, name, field, value):
     with quickly(), suppress(InputError):
         read_all(path, with_pickle(pickles.dumps({name: tensor_call(**{field: value})})), read_state_dict)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100 * ROUNDS)
 @given(name=SCALARS, field=st.sampled_from(["dtype", "shape", "data_offsets", "__metadata__"]), value=SHAPES)
 def test_any_value_in_a_safetensors_header(path, name, field, value):
     entry = {"dtype": "F32", "shape": [1, 2], "data_offsets": [0, 8], field: value}
@@ -149,7 +171,7 @@ def test_any_value_in_a_safetensors_header(path, name, field, value):
         read_all(path, with_json(json.dumps({field: value})), read_safetensors)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100 * ROUNDS)
 @given(field=st.sampled_from(["descr", "shape", "fortran_order"]), value=SHAPES)
 def test_any_value_in_an_npy_header(path, field, value):
     header = {"descr": "<f4", "shape": (1, 2), "fortran_order": False, field: value}

@@ -72,7 +72,7 @@ def assert_holds(tensors, state):
     models.assert_same({n: as_torch(t) for n, t in tensors.items()}, {n: t.detach() for n, t in state.items()})
 
 
-@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 @pytest.mark.parametrize("zipped", [True, False])
 def test_views_strides_parameters_and_dtypes(tmp_path, zipped, protocol):
     state = awkward_state(every_dtype=zipped)

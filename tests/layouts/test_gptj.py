@@ -145,6 +145,12 @@ def test_a_tied_model_is_written_untied(tmp_path):
         assert torch.equal(logits(tmp_path / f"{layout}-back"), logits(source))
 
 
+def test_a_model_with_no_head_is_refused(tmp_path):
+    models.build("gptj", CONFIG | {"tie_word_embeddings": True}, auto="AutoModel").save_pretrained(tmp_path / "bare")
+    with pytest.raises(InputError, match=r"lm_head\.bias"):
+        reshard.convert(tmp_path / "bare", tmp_path / "out", to="mesh-jax")
+
+
 def change_leaves(folder, change):
     save_leaves(folder, change(leaves(folder)))
 

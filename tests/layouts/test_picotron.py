@@ -1,13 +1,16 @@
 """picotron, judged by its own files, by an independent slicer, and by the step that torch's AdamW takes next."""
 
 import json
+import random
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
 
 import reshard
 from reshard.errors import InputError, ValuesError
+from tests.containers.test_damage import members_of, zipped
 from tests.support import models
 from tests.support.outside import sample
 
@@ -215,6 +218,18 @@ def test_state_that_cannot_be_placed_or_is_partial_must_be_dropped(native, tmp_p
     with pytest.raises(InputError, match=r"--drop 'optimizer\.\*'"):
         reshard.convert(native, tmp_path / "out")
     reshard.convert(native, tmp_path / "out", drop=["optimizer.*"])
+
+
+def test_a_pickle_with_any_byte_changed_is_read_or_refused(native, tmp_path):
+    file, rng = native / file_name(1, 2, 1, 2), random.Random(0)
+    members = members_of(file.read_bytes())
+    name = next(iter(members))
+    for _ in range(40):
+        data = bytearray(members[name])
+        data[rng.randrange(len(data))] = rng.choice(b"\0\1\2\3N]})K")
+        file.write_bytes(zipped(members | {name: bytes(data)}))
+        with suppress(InputError):
+            reshard.convert(native, tmp_path / "out", to="picotron", dry_run=True)
 
 
 def test_copies_of_a_moment_are_compared(native, tmp_path):
