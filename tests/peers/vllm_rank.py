@@ -34,6 +34,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.model_loader import ShardedStateLoader, get_model_loader, sharded_state_loader, utils
+from vllm.model_executor.models import registry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -49,6 +50,8 @@ def attend(self, query, key, value, *args, **options):
 Attention.forward = attend
 fp8.init_fp8_linear_kernel = fp8.expose_input_quant_key = mock.MagicMock()
 fp8.select_fp8_moe_backend = mock.MagicMock(return_value=(mock.MagicMock(), mock.MagicMock()))
+# vLLM inspects each model class in a new process, to keep CUDA out of this one. That would take most of the run.
+registry._run_in_subprocess = lambda inspect: inspect()
 PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser())
 
 
