@@ -54,7 +54,8 @@ def local_spec(config, run):
 
     block = get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=run)
     if config.multi_latent_attention and not config.q_lora_rank:
-        # The local spec gives full-rank queries a norm, which Megatron then refuses as unused.
+        # With qk_layernorm, 0.19 gives full-rank queries a norm that DeepSeek lacks. The spec keeps the KV norm.
+        config.qk_layernorm = False
         for layer in block.layer_specs:
             layer.submodules.self_attention.submodules.q_layernorm = IdentityOp
     return block

@@ -48,6 +48,9 @@ CASES = {
     "deepseek-v2-tp2": ("deepseek_v2", DEEPSEEK | _V2, f"{_TP} 2"),
     "deepseek-v3-ep2-tp2": ("deepseek_v3", DEEPSEEK, f"{_TP} 2 {_EP} 2"),
 }
+# Under this flag the same weights are another model, which only Megatron's logits describe.
+_LINEAR = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}}
+INTERLEAVED = {"interleaved": ("qwen2", _PLAIN | _LINEAR, f"{_TP} 2 --rotary-interleaved")}
 ON_A_CPU = """
     --transformer-impl local --use-cpu-initialization --distributed-backend gloo --micro-batch-size 1 --seq-length 8
     --vocab-size 101 --make-vocab-size-divisible-by 8 --no-save-optim --no-save-rng --no-gradient-accumulation-fusion
@@ -70,7 +73,7 @@ def launch(root, step, **environment):
 def root(tmp_path_factory):
     """Imports take most of the time, so one launch of each release serves every case."""
     root, jobs = tmp_path_factory.mktemp("megatron"), []
-    for case, (family, config, sizes) in CASES.items():
+    for case, (family, config, sizes) in (CASES | INTERLEAVED).items():
         save_model(root / case / "hf", family, config)
         loader = reshard.convert(root / case / "hf", root / case / "ours", to="megatron").loader
         flags = shlex.split(f"{loader.partition(': ')[2]} {sizes} {ON_A_CPU}")
@@ -101,3 +104,12 @@ def test_what_megatron_saves_is_read(root, tmp_path, case, saved):
     )
     models.assert_same(models.tensors(tmp_path), models.tensors(hf))
     assert torch.equal(models.logits(tmp_path), models.logits(hf))
+
+
+@pytest.mark.parametrize("saved", ["torch_dist", "torch"])
+def test_rope_on_adjacent_channels(root, tmp_path, saved):
+    folder = root / "interleaved"
+    reshard.convert(folder / saved, tmp_path)
+    logits = torch.load(folder / "lm.pt")[..., :101]
+    torch.testing.assert_close(models.logits(tmp_path), logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(models.logits(folder / "hf"), logits, atol=1e-2)

@@ -53,6 +53,8 @@ def _scaling(model: Model) -> Flags:
 def _attention(model: Model) -> Flags:
     sizes, settings = model.sizes, model.settings
     if is_latent(model):
+        if not sizes["q_lora"].size:
+            model.findings.note("Megatron-Core 0.19 expects a query norm that this model lacks; 0.16 does not")
         return {
             "multi-latent-attention": True,
             "qk-layernorm": True,
