@@ -35,6 +35,7 @@ class Fetcher:
     def __init__(self, pool: Executor | None = None) -> None:
         self.pool = pool
         self.prepared: Mapping[str, bytes] = {}
+        self._made: dict[Prepared, bytes] = {}
         self.nbytes_read = 0
         self.empty_cache()
 
@@ -139,7 +140,11 @@ class Fetcher:
 
     def __call__(self, source: Stored | Prepared, box: Box) -> Array:
         if isinstance(source, Prepared):
-            array = np.frombuffer(self.prepared[source.key], source.dtype.bits).reshape(source.shape)
+            if source.key not in self.prepared and source not in self._made:  # Outside a job, no task has made it.
+                self._made[source] = source.prepare(Fetcher(self.pool).array, "cpu").tobytes()
+            array = np.frombuffer(self._made.get(source) or self.prepared[source.key], source.dtype.bits).reshape(
+                source.shape
+            )
             return array[boxes.slices(box)]
         stored = self._located.get(source, source)
         for around, compact in self._gathered.get(stored, ()):

@@ -101,6 +101,12 @@ def _is_plain(member: Member) -> bool:
     return type(source) is Stored and (source.strides[-1:] == (1,) and source.strides[0] >= source.strides[-1])
 
 
+def _row_bands(member: Member) -> int:
+    """The number of runs of rows that a member's pieces form."""
+    content = member.span.content
+    return 1 if isinstance(content, bytes) else len({piece.box[:1] for piece in content.pieces})
+
+
 def chunks(group: Sequence[Member], limits: Limits) -> Iterator[Cutting]:
     """Cut siblings in step, so that each chunk reads a run of source rows once and serves all of them."""
     sizes = [member.span.nbytes for member in group]
@@ -118,7 +124,7 @@ def chunks(group: Sequence[Member], limits: Limits) -> Iterator[Cutting]:
     whole = reads_of(group)
     memory = whole.memory + (total if limits.min_part_nbytes else 0)
     most = max(ceil_div(member.span.stop - member.span.start, member.span.grain) for member in group)
-    fewest = min(most, ceil_div(memory, min(limits.task_memory, _LARGEST_CHUNK_NBYTES)))
+    fewest = min(most, max(1, ceil_div(memory, min(limits.task_memory, _LARGEST_CHUNK_NBYTES))))
     if len(group) > 1 and fewest > 1 and largest // fewest < limits.min_part_nbytes:
         # Each sibling holds a whole part, and they do not all fit: serve them in several passes.
         for half in (group[: len(group) // 2], group[len(group) // 2 :]):
@@ -129,6 +135,10 @@ def chunks(group: Sequence[Member], limits: Limits) -> Iterator[Cutting]:
     streams = fine == 1 or _first_cut(group, fine).cost * fine <= 1.15 * whole.cost + fine * 4 * KIB
     rereads = False
     if not streams and n > 1 and (cost := _first_cut(group, n).cost * n) > 1.1 * whole.cost:
+        # A tensor joined from transposed shards can be cut between them, at no cost.
+        bands = _row_bands(group[0])
+        if bands > fewest and _first_cut(group, bands).cost * bands <= 1.1 * whole.cost:
+            fewest = bands
         coarse = _first_cut(group, fewest).cost * fewest
         n = fewest if coarse < 0.9 * cost else n
         rereads = fewest > 1 and coarse > 1.1 * whole.cost

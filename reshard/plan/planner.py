@@ -128,6 +128,7 @@ class _Planner:
                 after = {ids[a.task] for a in file.atoms if a.task and (a.member.span.crc32 or not a.body)}
                 tails[len(tasks)] = _tail(file)
                 tasks.append(Task(len(tasks), last_stage, [part], [], 2 * part.size, sorted(after)))
+        _assert_covered(tasks, {name: file.size for name, file in self.files.items()})
         contents = [member.span.content for member in members]
         return Plan(
             [file.output for file in self.files.values()],
@@ -191,6 +192,15 @@ class _Planner:
             step.append(atoms)
             nbytes += needed
         yield step
+
+
+def _assert_covered(tasks: Sequence[Task], sizes: dict[str, int]) -> None:
+    """A hole would be published as zeros, so no plan leaves without this check."""
+    reached = dict.fromkeys(sizes, 0)
+    for part in sorted(part for task in tasks for part in task.parts):
+        assert part.offset == reached[part.file], part
+        reached[part.file] += part.size
+    assert reached == sizes
 
 
 def _tail(file: _File) -> Tail:

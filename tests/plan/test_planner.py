@@ -20,6 +20,9 @@ from reshard.plan.planner import plan_files
 from reshard.storage.base import combined_crc, crc32c
 from reshard.storage.local import LocalStore
 from reshard.storage.location import Location
+from reshard.tensors.dtypes import I32
+from reshard.tensors.sources import Constant
+from reshard.tensors.tensor import Tensor
 from reshard.units import GIB, KIB, MIB
 from tests.support.arrays import store_arrays
 
@@ -98,6 +101,14 @@ def test_any_plan_writes_the_right_bytes_in_legal_parts_within_the_budget(tmp_pa
     assert nbytes_read == pytest.approx(plan.nbytes_read, rel=0.1, abs=4 * KIB)
     if budget == GIB:
         assert nbytes_read <= 1.05 * sum(array.nbytes + 3 for array in arrays)
+
+
+@pytest.mark.parametrize("least", [0, MIB])
+@pytest.mark.parametrize("nbytes", [4, MIB, 3 * MIB, 40 * MIB])
+def test_bytes_that_need_no_reads_are_written_too(tmp_path, nbytes, least):
+    literal, ones = np.random.default_rng(0).bytes(nbytes), Tensor.filled(Constant(I32, 0x01010101), (nbytes // 4, 1))
+    plan = plan_files([OutputFile("f", [literal, Data(ones)])], store := store_with_parts(tmp_path, least), GIB)
+    assert execute(plan, store, GIB)[0]["f"] == literal + b"\1" * nbytes
 
 
 @pytest.mark.parametrize(("budget", "passes"), [(256 * MIB, 1), (8 * MIB, 2)])
