@@ -51,7 +51,7 @@ def run(bench: Bench) -> Iterator[Row]:
         ours, job = reshard("convert", source, out, *options), f"{job}, {show_size(models.nbytes_in(source))}"
         commands = {"ours": ours, "script": peer("pickled", direction, source, out, *sizes)}
         # The source was just written, so it is as warm as a warm-up would make it.
-        times = bench.compare(commands, lambda: remove(out), warm_up=False)
+        times = bench.compare(commands, lambda: remove(out), max(1, bench.repeats - 1), warm_up=False)
         yield speedup(job, "load, rearrange, save", times["ours"], times["script"], 3)
         peak = timed([*ours, "--memory", "256MiB"]).peak_rss
         figures = f"{peak / MIB:.0f} MiB", f"{idle / MIB:.0f} MiB", f"{(peak - idle) / MIB:+.0f} MiB"
@@ -59,7 +59,7 @@ def run(bench: Bench) -> Iterator[Row]:
             "the same, --memory 256MiB", "the idle process", *figures, "within the budget", peak - idle <= 256 * MIB
         )
 
-    gptj(hf, max(1, round(2 * bench.scale)), vocab=max(8, round(6300 * bench.scale) * 8))
+    gptj(hf, 1, vocab=max(8, round(6300 * bench.scale) * 8))
     yield from rows("hf to mesh-jax, 8 shards", hf, ["--to", "mesh-jax", "--tp", "8"], "hf_to_jax", 8)
     _add_embedding_bias(out.rename(native))
     yield from rows("mesh-jax to hf", native, [], "jax_to_hf", 8)

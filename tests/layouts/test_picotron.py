@@ -158,6 +158,7 @@ def test_other_models_keep_their_logits(tiny, tmp_path, family, changes):
         ({"head_dim": 16}, {}, "head_dim is 16"),
         ({"hidden_act": "gelu"}, {}, "hidden_act"),
         ({}, {"tp": 4}, "valid sizes: 1, 2"),
+        ({}, {"dtype": "fp8"}, "no place for FP8"),
         ({}, {"pp": 4}, "more than the 3 layers"),
         ({}, {"set": {}}, "--set lr=3e-4"),
         ({}, {"set": {"lr": "nan"}}, "--set lr takes"),

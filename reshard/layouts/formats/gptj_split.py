@@ -13,6 +13,7 @@ from reshard.layouts.derive import read_back, skeleton
 from reshard.layouts.gptj_configs import gptj_outline
 from reshard.layouts.rules import Rule, arrange
 from reshard.layouts.source import Source
+from reshard.layouts.trainer_config import refuse_fp8
 from reshard.layouts.untying import untied
 from reshard.storage.base import File
 from reshard.storage.folder import inside
@@ -68,6 +69,7 @@ def _parameters(model: Model) -> Named:
 
 
 def write(model: Model, target: Target) -> Output:
+    refuse_fp8(model.tensors.values(), "the gptj-split layout has no place for FP8 weights; use --dtype bf16")
     model = untied(model)
     state = _parameters(model)
     mask = Tensor.of(_CausalMask(F32, (model.sizes["positions"].size,) * 2)).unsqueeze(0).unsqueeze(0)

@@ -15,6 +15,7 @@ from reshard.layouts.derive import read_back, skeleton
 from reshard.layouts.rules import Rule, arrange, members
 from reshard.layouts.source import Source
 from reshard.layouts.spread import CUTS, Spread, even
+from reshard.layouts.trainer_config import refuse_fp8
 from reshard.layouts.untying import untied
 from reshard.options import MAX_RANKS
 from reshard.storage.base import File
@@ -90,6 +91,7 @@ def _counter(model: Model, target: Target, key: str) -> int:
 
 
 def write(model: Model, target: Target) -> Output:
+    refuse_fp8(model.tensors.values(), "the picotron layout has no place for FP8 weights; use --dtype bf16")
     _check_expressible(model)
     model, parallel = untied(model), target.parallel
     weights, slots = _files(model, parallel), _slots_by_name(model)
