@@ -48,23 +48,11 @@ def without_cuda():
     DotProductAttention.__init__ = with_sizes
 
 
-def local_spec(config, run):
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-    from megatron.core.transformer.identity_op import IdentityOp
-
-    block = get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=run)
-    if config.multi_latent_attention and not config.q_lora_rank:
-        # With qk_layernorm, 0.19 gives full-rank queries a norm that DeepSeek lacks. The spec keeps the KV norm.
-        config.qk_layernorm = False
-        for layer in block.layer_specs:
-            layer.submodules.self_attention.submodules.q_layernorm = IdentityOp
-    return block
-
-
 def build(config, options):
     """This rank's runs of layers."""
     from megatron.core import parallel_state as state
     from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
     virtual = config.virtual_pipeline_model_parallel_size
     state.destroy_model_parallel()
@@ -78,7 +66,7 @@ def build(config, options):
     return [
         GPTModel(
             config,
-            local_spec(config, run),
+            get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=run),
             pre_process=state.is_pipeline_first_stage(False, run),
             post_process=state.is_pipeline_last_stage(False, run),
             parallel_output=False,

@@ -59,6 +59,11 @@ ON_A_CPU = """
 """
 
 
+def cases(*steps):
+    """0.19 cannot build DeepSeek-V2-Lite, whose full-rank queries have no norm."""
+    return [(case, step) for case in CASES for step in steps if step == "core" or case != "deepseek-v2-tp2"]
+
+
 def launch(root, step, **environment):
     command = [TOOLS / "megatron/bin/python", "-m", "torch.distributed.run", "--nproc-per-node", "4"]
     command += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
@@ -84,23 +89,21 @@ def root(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("step", ["lm", "core"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "step"), cases("lm", "core"))
 def test_megatron_gives_transformers_logits(root, case, step):
     assert not (failures := list((root / case).glob(f"failure-{step}-*"))), failures[0].read_text()
     logits = torch.load(root / case / f"{step}.pt")[..., :101]
     torch.testing.assert_close(logits, models.logits(root / case / "hf"), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("saved", ["torch_dist", "torch", "core"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "saved"), cases("torch_dist", "torch", "core"))
 def test_what_megatron_saves_is_read(root, tmp_path, case, saved):
-    """Megatron-Core alone records no args, and args alone never spell DeepSeek-V2 or Phi-3."""
+    """Megatron-Core alone records no args, and args alone never spell Phi-3."""
     hf = root / case / "hf"
     reshard.convert(
         root / case / saved,
         tmp_path,
-        config=hf if saved == "core" or CASES[case][0] in ("deepseek_v2", "phi3") else None,
+        config=hf if saved == "core" or CASES[case][0] == "phi3" else None,
     )
     models.assert_same(models.tensors(tmp_path), models.tensors(hf))
     assert torch.equal(models.logits(tmp_path), models.logits(hf))
