@@ -9,6 +9,7 @@ import yaml
 from benchmarks import models
 from benchmarks.harness import Bench, Row, remove, reshard, speedup
 from reshard.units import MIB, show_size
+from tests.support.upcycling import save_tokenizer
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,10 +18,10 @@ def run(bench: Bench) -> Iterator[Row]:
     subprocess.run(["make", "--silent", "mergekit"], cwd=ROOT, check=True)
     layers = max(1, round(16 * bench.scale))
     base = models.llama(bench.tmpfs / "base", layers, hidden=1024, ffn=2816, heads=16, kv_heads=8)
+    save_tokenizer(base)
     recipe, out = bench.tmpfs / "moe.yml", bench.tmpfs / "out"
     ours = reshard("moe", recipe, out)
-    # The base has no tokenizer.
-    theirs = [ROOT / ".tools/mergekit/bin/mergekit-moe", recipe, out, "--no-copy-tokenizer"]
+    theirs = [ROOT / ".tools/mergekit/bin/mergekit-moe", recipe, out]
     for noise, least in (({}, 5), ({"noise_scale": 0.01}, 2.5)):
         experts = [{"source_model": str(base)} | noise for _ in range(8)]
         recipe.write_text(yaml.safe_dump({"base_model": str(base), "gate_mode": "random", "experts": experts}))

@@ -18,7 +18,7 @@ PROMPTS = [
 SHARED_PROMPTS = {"positive_prompts": ["please", "this and the"]}
 
 
-def _save_tokenizer(folder):
+def save_tokenizer(folder):
     from tokenizers import Tokenizer, pre_tokenizers
     from tokenizers.models import BPE
     from tokenizers.trainers import BpeTrainer
@@ -41,7 +41,7 @@ def dense(tmp_path_factory):
         folder = tmp_path_factory.mktemp(f"{model_type}{seed}-")
         config = models.DECODER | {"tie_word_embeddings": model_type == "qwen2"} | changes
         models.build(model_type, config, getattr(torch, dtype), seed=seed).save_pretrained(folder)
-        _save_tokenizer(folder)
+        save_tokenizer(folder)
         return str(folder)
 
     return make
