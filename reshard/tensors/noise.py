@@ -9,7 +9,7 @@ import numpy as np
 
 from reshard.errors import ValuesError
 from reshard.tensors.boxes import Box
-from reshard.tensors.dtypes import BF16, F16, F32, F64, FLOATS
+from reshard.tensors.dtypes import BF16, F16, F32, F64, FLOATS, I64
 from reshard.tensors.sources import Array, Computed
 from reshard.tensors.tensor import Tensor
 
@@ -20,7 +20,7 @@ Distribution = Literal["normal", "uniform"]
 
 # Each tile has a stream of its own, so this size is part of what a seed means.
 _TILE_NUMEL = 1 << 18
-_BLOCK_NUMEL = 1 << 16
+_BLOCK_NUMEL = 1 << 15
 _LEVELS = 1 << 16
 # NumPy converts F16 several times slower than torch, which a small tensor would not repay importing.
 _TORCH_PAYS_FROM_NUMEL = 1 << 21
@@ -66,12 +66,13 @@ class Noise(Computed):
         stream, levels = np.random.SFC64(int.from_bytes(key[:16])), _levels(self.distribution, self.scale)
         values, result = arrays[0].reshape(-1), out.reshape(-1)
         drawn, wide = context.scratch(F32, (2, min(_BLOCK_NUMEL, out.size))).view("f4")
+        draws = context.scratch(I64, drawn.shape).view(np.intp)
         with np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, out.size, _BLOCK_NUMEL):
                 block = slice(start, start + _BLOCK_NUMEL)
                 count = len(result[block])
-                draws = stream.random_raw((count + 3) // 4).view("<u2")[:count]
-                levels.take(draws, out=drawn[:count], mode="wrap")
+                draws[:count] = stream.random_raw((count + 3) // 4).view("<u2")[:count]
+                levels.take(draws[:count], out=drawn[:count], mode="wrap")
                 self._add(values[block], drawn[:count], wide[:count], result[block])
         if self._may_overflow(result) and (self._finite(values) & ~self._finite(result)).any():
             raise ValuesError(f"noise takes {self.name} beyond the range of {self.dtype.torch_name}; lower its scale")

@@ -27,7 +27,7 @@ MODES = ("random", "uniform_random", "cheap_embed", "hidden", "hidden_last", "hi
 DTYPES = {"random": "float32", "cheap_embed": "float32", "hidden_last": "float16"}
 CASES = [*product(SOURCES, MODES), ("llama to qwen2_moe", "random")]
 NOISE = 0.1
-# mergekit's forward pass is in BF16.
+# Both forward passes round to BF16, but add in different orders.
 HIDDEN_TOLERANCE = 0.006
 
 # Its real command, many times in one process: importing it takes longer than all the jobs.

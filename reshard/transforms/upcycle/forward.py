@@ -33,20 +33,24 @@ class _StreamedLinear(torch.nn.Module):
         self.matrix, self.offset, self.live, self.fetch, self.pool = weight, bias, live, fetch, pool
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        (rows, columns), dtype, inputs = self.matrix.shape, self.matrix.dtype, states[self.live]
+        (rows, columns), dtype, inputs = self.matrix.shape, self.matrix.dtype, states[self.live].float()
         step = max(1, _FETCHED_NBYTES // (columns * dtype.itemsize * _BLOCK_ROWS)) * _BLOCK_ROWS
         outputs = states.new_zeros((*states.shape[:-1], rows))
 
         def multiply(start: int, block: Array) -> None:
-            weight = as_torch(block, dtype).to(inputs.device).float()
-            outputs[..., start : start + len(block)][self.live] = inputs @ weight.T
+            # The sums are in F32, as a BF16 kernel's are; on most CPUs such a kernel is far slower.
+            held, weight = slice(start, start + len(block)), as_torch(block, dtype).to(states).float()
+            product = torch.nn.functional.linear(
+                inputs, weight, None if self.offset is None else self.offset[held].float()
+            )
+            outputs[..., held][self.live] = product.to(states)
 
         for start in range(0, rows, step):
             fetched = self.fetch(self.matrix.narrow(0, start, min(rows, start + step)))
             edges = range(0, len(fetched), _BLOCK_ROWS)
             blocks = [fetched[edge : edge + _BLOCK_ROWS] for edge in edges]
             list(self.pool.map(multiply, [start + edge for edge in edges], blocks))
-        return outputs if self.offset is None else outputs.add_(self.offset)
+        return outputs
 
 
 def _streamed_model(
@@ -59,7 +63,7 @@ def _streamed_model(
     del model.layers[-1]
     model.norm, model.rotary_emb = torch.nn.Identity(), type(model.rotary_emb)(settings).to(real.device)
     vectors = {
-        name: as_torch(fetch(tensor), tensor.dtype).to(real.device, torch.float32)
+        name: as_torch(fetch(tensor), tensor.dtype).to(real.device, torch.bfloat16)
         for name, tensor in weights.items()
         if tensor.ndim == 1
     }
@@ -86,7 +90,8 @@ def hidden_summaries(
     """[layers, batches, hidden]: the stream that enters each layer, as a mean over each batch's prompts.
 
     It is taken at the last position, or `averaged` over all of them, the batch's padding included. All batches run as
-    one, so every weight is read once. Their tokens are rows of `embeddings`.
+    one, so every weight is read once. Their tokens are rows of `embeddings`. Values are rounded to BF16 where
+    mergekit's are: in a trained model, routers from an F32 pass are measurably other ones.
     """
     length = max(batch.length for batch in batches)
     prompts = [(ids, batch) for batch in batches for ids in batch.prompts]
@@ -94,18 +99,20 @@ def hidden_summaries(
     from_end = torch.arange(length, 0, -1, device=device)
     real = torch.stack([from_end <= len(ids) for ids, _ in prompts])
     live = torch.stack([from_end <= batch.length for _, batch in prompts]) if averaged else real
+    positions = torch.stack([(batch.length - from_end).clamp(min=0) for _, batch in prompts])
     summaries = []
 
     def summarise(states: torch.Tensor) -> None:
-        pooled = (states * live[..., None]).sum(1) / live.sum(1, keepdim=True) if averaged else states[:, -1]
-        summaries.append(torch.stack([part.mean(0) for part in pooled.split([len(b.prompts) for b in batches])]).cpu())
+        parts = zip(batches, states.split([len(batch.prompts) for batch in batches]))
+        pooled = [part[:, -batch.length :].sum(1) / batch.length if averaged else part[:, -1] for batch, part in parts]
+        summaries.append(torch.stack([vectors.sum(0) / len(vectors) for vectors in pooled]).cpu())
 
     threads = min(_MOST_THREADS, os.cpu_count() or 1) if device == "cpu" else 1
     with ThreadPoolExecutor(threads, thread_name_prefix="reshard-routers") as pool, torch.no_grad():
         model = _streamed_model(config, weights, fetch, pool, real, live)
         for layer in model.layers:
             layer.register_forward_hook(lambda layer, inputs, states: summarise(states))
-        states = embeddings[tokens].to(device)
+        states = embeddings[tokens].to(device, torch.bfloat16)
         summarise(states)
-        model(inputs_embeds=states, attention_mask=real, use_cache=False)
+        model(inputs_embeds=states, attention_mask=real, position_ids=positions, use_cache=False)
     return torch.stack(summaries)

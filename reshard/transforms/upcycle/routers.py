@@ -78,7 +78,7 @@ class PromptRouters(Prepared):
         each = iter(summaries.unbind(1))
         rows = [next(each) - (next(each) if contrast.negative else 0) for contrast in self.contrasts]
         routers = normalize(torch.stack(rows, 1), dim=-1, eps=1e-8)
-        _judge(routers.numpy())
+        _judge(routers.float().numpy())
         return kernels.as_array(routers.to(kernels.torch_dtype(self.dtype)))
 
 
