@@ -20,7 +20,7 @@ Distribution = Literal["normal", "uniform"]
 
 # Each tile has a stream of its own, so this size is part of what a seed means.
 _TILE_NUMEL = 1 << 18
-_BLOCK_NUMEL = 1 << 15
+_BLOCK_NUMEL = 1 << 16
 _LEVELS = 1 << 16
 # NumPy converts F16 several times slower than torch, which a small tensor would not repay importing.
 _TORCH_PAYS_FROM_NUMEL = 1 << 21

@@ -136,6 +136,7 @@ def upcycle(recipe: Recipe, base: Dense, experts: Sequence[Dense], tokenizer_fil
     if HEAD not in source.tensors and not source.tied:
         raise InputError(f"{base.name} has no language-model head, which {architecture.name} needs")
     config = architecture.config(source, recipe)
+    config |= {"dtype": dtype.torch_name, "torch_dtype": dtype.torch_name} if dtype else {}
     mixture = Model(architecture.family, config, side_files=source.side_files, findings=source.findings)
     _refuse_homeless(mixture, architecture, base, experts)
     _list_unused(base, experts)
