@@ -57,6 +57,8 @@ def _read_rank(file: File) -> _RankFile:
     from reshard.containers.torch_files import TorchFile, flattened
 
     saved = TorchFile(file)
+    if not isinstance(saved.value, dict):
+        raise InputError(f"{file.shown} does not hold a state dict")
     with expecting("a state dict of DTensors or ShardedTensors", file.shown):
         values = {name: held(name, value) for name, value in flattened(saved.value, file.shown).items()}
     return _RankFile(
