@@ -114,7 +114,8 @@ def into_memory(tensors: Mapping[str, Tensor], budget: int, threads: int | None,
         Member(Span(tensors[name], 0, tensors[name].numel, grain_of(tensors[name], limits.task_memory), name, 0), found)
         for name, found in wanted.items()
     ]
-    cuttings = (cutting for group in siblings(members) for cutting in chunks(group, limits))
+    cuttings = [cutting for group in siblings(members) for cutting in chunks(group, limits)]
+    assert sum(m.span.nbytes for cutting in cuttings for m in cutting.members) == sum(m.span.nbytes for m in members)
     batches = _batches(cuttings, min(limits.task_memory, _CHUNK_NBYTES if remote else MIB))
     arrays = {name: np.empty(tensor.shape, tensor.dtype.bits) for name, tensor in tensors.items()}
     early = {source.key: source for source in sources if isinstance(source, Prepared)}

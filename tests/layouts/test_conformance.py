@@ -98,7 +98,11 @@ def test_recutting_gives_what_cutting_the_source_gives(pair, source, written, tm
 
 @each(PAIRS)
 def test_bytes_do_not_depend_on_workers_or_memory(pair, source, written, tmp_path):
-    reshard.convert(source(pair.family), tmp_path, workers=3, memory="2MiB", **pair.options())
+    convert = functools.partial(reshard.convert, source(pair.family), tmp_path, workers=3, **pair.options())
+    try:
+        convert(memory="1MiB")
+    except reshard.InputError as error:
+        convert(memory=re.search(r"(\d+MiB) would do", str(error))[1])
     first, second = models.contents(written(pair)), models.contents(tmp_path)
     assert [name for name in first.keys() | second.keys() if first.get(name) != second.get(name)] == []
 
@@ -168,6 +172,22 @@ def test_an_unknown_tensor_is_kept_or_refused(pair, source, tmp_path):
         reshard.convert(tmp_path / "hf", tmp_path / "out", **pair.options())
     except reshard.InputError as error:
         assert "value_head.weight" in str(error)
+    else:
+        assert_equal_models(tmp_path / "hf", tmp_path / "out")
+
+
+@one_family_each(PAIRS)
+def test_fp8_codes_are_never_written_without_their_scales(pair, source, tmp_path):
+    """One weight, with one scale for all of it, which any family's source may hold."""
+    state = models.tensors(source(pair.family))
+    name = next(name for name in sorted(state) if re.search(r"\.(o|o_proj|out_proj)\.weight$", name))
+    state |= {name: state[name].to(torch.float8_e4m3fn), name + "_scale": torch.tensor(0.37)}
+    quantisation = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+    models.write(tmp_path / "hf", state, models.config_of(source(pair.family)) | quantisation)
+    try:
+        reshard.convert(tmp_path / "hf", tmp_path / "out", **pair.options({}))
+    except reshard.InputError as error:
+        assert re.search("fp8|F8_", str(error), re.IGNORECASE)
     else:
         assert_equal_models(tmp_path / "hf", tmp_path / "out")
 
