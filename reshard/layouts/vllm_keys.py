@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from reshard.families.model import Model
 from reshard.families.parts import LAYER
@@ -25,8 +24,10 @@ class KeySet:
     attention: str = LAYER + "self_attn.attn."
     # The roles outside the layers that every pipeline stage builds.
     on_every_stage: Sequence[str] = ()
-    # What a tied config does: the head shares the embedding's memory, vLLM builds no head, or it ignores the tie.
-    tying: Literal["shared", "headless", "ignored"] = "shared"
+    # Whether it has a head module. Without one, it reads the logits off the embedding.
+    has_head: bool = True
+    # Whether it can have fewer KV heads than ranks.
+    repeats_kv_heads: bool = True
     # Whether its block-FP8 keys are checked too, and whether attention then holds a second set of scales.
     fp8: bool = True
     fp8_attention: bool = True
@@ -83,6 +84,7 @@ _MLA = LAYER + "self_attn.mla_attn."
 _DENSE = (_qkv(LAYER + "self_attn.qkv_proj"), *_mlp("mlp", LAYER + "mlp."))
 _ROUTER = Rule(_EXPERTS + "gate.weight", "router")
 _NO_BIAS = {"attention_bias": False}
+_UNTIED = {"tie_word_embeddings": False}
 _ENDS = ("embed", "positions", "norm", "head")
 
 _DEEPSEEK = KeySet(
@@ -100,8 +102,7 @@ _DEEPSEEK = KeySet(
         *_routed(_EXPERTS),
     ),
     attention=_MLA + "mla_attn.",
-    tying="ignored",
-    assumes=_NO_BIAS | {"mlp_bias": False},
+    assumes=_NO_BIAS | _UNTIED | {"mlp_bias": False},
     fp8_attention=False,
     spelt_out=("topk_method", "scoring_func"),
 )
@@ -116,7 +117,8 @@ _GPT_OSS = KeySet(
     ),
     renames={"embed_tokens": "embedding", "self_attn": "attn"},
     attention=LAYER + "attn.attn.",
-    tying="ignored",
+    assumes=_UNTIED | {"attention_bias": True},
+    repeats_kv_heads=False,
     fp8=False,
     recut=_down_bias_once,
 )
@@ -127,7 +129,7 @@ _V30 = {
     "qwen2": KeySet("Qwen2ForCausalLM", _DENSE, reads_head_dim=False),
     "qwen3": KeySet("Qwen3ForCausalLM", _DENSE, assumes=_NO_BIAS),
     "gemma2": KeySet(
-        "Gemma2ForCausalLM", _DENSE, on_every_stage=_ENDS, tying="headless", assumes={"tie_word_embeddings": True}
+        "Gemma2ForCausalLM", _DENSE, on_every_stage=_ENDS, has_head=False, assumes={"tie_word_embeddings": True}
     ),
     "gemma3_text": KeySet("Gemma3ForCausalLM", _DENSE),
     "phi3": KeySet("Phi3ForCausalLM", _DENSE),
@@ -137,7 +139,7 @@ _V30 = {
         (_qkv("transformer.h.{layer}.attn.qkv_proj"),),
         attention="transformer.h.{layer}.attn.attn.",
         fp8=False,
-        assumes={"tie_word_embeddings": False},
+        assumes=_UNTIED,
     ),
     "gpt_neox": KeySet(
         "GPTNeoXForCausalLM",

@@ -147,6 +147,7 @@ def test_overwriting_leaves_no_stale_part(tiny, tmp_path):
         ("llama", {}, {"set": {"version": "0.30"}, "pp": 2}, "same names"),
         ("llama", {}, {"tp": 3}, "valid sizes: 1, 2, 4"),
         ("mixtral", {}, {"tp": 4, "ep": 2}, "--ep is 1 or 4"),
+        ("gpt_oss", {}, {"tp": 4}, "4 does not divide 2 KV heads"),
         ("gptj", {}, {}, "0.36 has no checked key set for gptj; --set version=0.30"),
         ("gemma2", {"tie_word_embeddings": False}, {}, "tie_word_embeddings off"),
         ("qwen2", {"head_dim": 16}, {"set": {"version": "0.30"}}, "do not add up"),

@@ -23,7 +23,7 @@ MOE = ("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3", "gpt_o
 # For each family that has the switch, the opposite of its usual tiny model.
 BIASES = {
     **{name: {"attention_bias": True} for name in ("qwen3", "gemma2", "gemma3_text", "qwen3_moe", "deepseek_v3")},
-    **{name: {"attention_bias": False} for name in ("llama", "gpt_neox", "gpt_oss")},
+    **{name: {"attention_bias": False} for name in ("llama", "gpt_neox")},
     "qwen2_moe": {"qkv_bias": False},
 }
 
@@ -59,7 +59,7 @@ def cases():
             if family in MOE:
                 yield from (Case(version, family, variant, ep=2) for variant in ["untied"] + ["fp8"] * keys.fp8)
         yield from (Case(version, family, "fp8-partly") for family in ("llama", "qwen3_moe"))
-        yield from (Case(version, family, "one-kv-head") for family in ("llama", "qwen2", "qwen3", "phi3", "gpt_oss"))
+        yield from (Case(version, family, "one-kv-head") for family in ("llama", "qwen2", "qwen3", "phi3", "mixtral"))
     yield from (Case("0.36", family, tp=4) for family in ("llama", "qwen3", "phi3", "gpt_neox", "qwen2_moe"))
     yield from (Case("0.36", family, "deep", tp=1, pp=4) for family in ("llama", "qwen3"))
     yield from (Case("0.36", family, tp=2, pp=2, ep=2) for family in ("deepseek_v3", "qwen3_moe"))

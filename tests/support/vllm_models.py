@@ -34,7 +34,7 @@ CONFIGS = {
     "gptj": models.CONFIGS["gpt2"] | {"rotary_dim": 8},
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
     "deepseek_v3": _DEEPSEEK,
-    "gpt_oss": models.DECODER | _MOE | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": models.DECODER | _MOE | {"intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 # At tp 2, every cut falls between blocks of 128. kv_a_proj_with_mqa ends in a partial block, as DeepSeek's does.
 _IN_BLOCKS = {

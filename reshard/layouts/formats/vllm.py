@@ -16,7 +16,7 @@ from reshard.layouts.base import Layout, Named, Output, Parallel, Rank, Target
 from reshard.layouts.formats.hf import shards
 from reshard.layouts.hf_names import hf_rules
 from reshard.layouts.rules import Rule, arrange
-from reshard.layouts.spread import CUTS, Spread, padded
+from reshard.layouts.spread import CUTS, Spread, even, padded
 from reshard.layouts.vllm_dtypes import as_vllm_holds
 from reshard.layouts.vllm_keys import KEY_SETS, KeySet, Parts
 from reshard.tensors.dtypes import BF16, F16, F32, DType
@@ -34,7 +34,9 @@ def _stages(layers: int, pp: int) -> list[int]:
     return [layers // pp + (0 < pp - 1 - stage <= layers % pp) for stage in range(pp)]
 
 
-_SPREAD = Spread({**CUTS, "vocab": padded(lambda tp: 64)}, stages=_stages)
+def _spread(keys: KeySet) -> Spread:
+    cuts = {**CUTS, "vocab": padded(lambda tp: 64)} | ({} if keys.repeats_kv_heads else {"kv_heads": even})
+    return Spread(cuts, stages=_stages)
 
 
 def _version(target: Target) -> str:
@@ -88,11 +90,11 @@ def _rules(model: Model, keys: KeySet) -> Iterator[Rule]:
 
 
 def _shares(model: Model, keys: KeySet, parallel: Parallel) -> Iterator[tuple[Rank, Parts]]:
-    shares = _SPREAD.shares(model if keys.tying == "headless" else model.with_head(), parallel)
+    shares = _spread(keys).shares(model.with_head() if keys.has_head else model, parallel)
     for rank, parts in shares.items():
         ends = shares[Rank(rank.tp, 0)] | shares[Rank(rank.tp, parallel.pp - 1)]
         parts = parts | {slot: part for slot, part in ends.items() if slot.role in keys.on_every_stage}
-        if model.tied and HEAD in parts and keys.tying == "shared":
+        if model.tied and HEAD in parts:
             parts.pop(EMBED, None)
         yield rank, keys.recut(model, parallel, rank, parts)
 
