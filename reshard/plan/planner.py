@@ -76,7 +76,7 @@ class _Planner:
 
     def _members(self, file: _File) -> Iterator[Member]:
         position, name = 0, file.output.name
-        for segment in file.output.segments or [b""]:
+        for segment in file.output.segments if file.size else [b""]:
             if isinstance(segment, Data) and (numel := segment.tensor.numel):
                 grain = grain_of(segment.tensor, self.limits.task_memory)
                 span = Span(segment.tensor, 0, numel, grain, name, position, None, segment.crc32)

@@ -24,13 +24,17 @@ class Folder:
         self.location = location
         self.inputs = set() if inputs is None else inputs
         self._children: dict[str, Folder] = {}
+        self._listed: Listing | None = None
 
     def __str__(self) -> str:
         return self.location.shown
 
-    @functools.cached_property
+    @property
     def _listing(self) -> Listing:
-        return open_store(self.location).listing()
+        # Not a `cached_property`, whose lock in Python 3.11 would let only one folder be listed at a time.
+        if self._listed is None:
+            self._listed = open_store(self.location).listing()
+        return self._listed
 
     @property
     def files(self) -> dict[str, File]:
@@ -77,7 +81,7 @@ class Folder:
             except InputError as error:
                 return error
 
-        paths = list(paths)
+        paths, _ = list(paths), self._listing
         results = dict(zip(paths, concurrently(attempt, paths, open_store(self.location).remote)))
         if faults := [str(result) for result in results.values() if isinstance(result, InputError)]:
             more = [f"and {len(faults) - 20} more files"] if len(faults) > 20 else []

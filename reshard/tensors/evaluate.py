@@ -84,11 +84,11 @@ def copy_into(out: Array, array: Array) -> None:
     # first copied into rows that lie an odd number of cache lines apart. That is four times as fast.
     source, edge = np.broadcast_to(array, out.shape).swapaxes(-1, -2), _TRANSPOSE_EDGE
     staging = np.empty((edge, edge + 64 // array.itemsize), array.dtype)
-    for *outer, row, column in product(*map(range, out.shape[:-2]), *(range(0, n, edge) for n in source.shape[-2:])):
-        block = source[*outer, row : row + edge, column : column + edge]
+    for outer, row, column in product(np.ndindex(out.shape[:-2]), *(range(0, n, edge) for n in source.shape[-2:])):
+        block = source[outer][row : row + edge, column : column + edge]
         staged = staging[: block.shape[0], : block.shape[1]]
         np.copyto(staged, block)
-        out[*outer, column : column + edge, row : row + edge] = staged.T
+        out[outer][column : column + edge, row : row + edge] = staged.T
 
 
 class Context:
