@@ -104,6 +104,10 @@ def main(cases, rank, world):
             outcome = traceback.format_exc()
         (Path(case["theirs"]) / f"outcome-{rank}.txt").write_text(outcome)
         distributed.destroy_model_parallel()
+        # vLLM expects one model to a process, and remembers the sizes of each class that it has traced.
+        if fuser := sys.modules.get("vllm.model_executor.models.transformers.fuser"):
+            for function in filter(lambda item: hasattr(item, "cache_clear"), vars(fuser).values()):
+                function.cache_clear()
 
 
 if __name__ == "__main__":
