@@ -68,3 +68,15 @@ def llama(
 
 def nbytes_in(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def of_family(folder: Path, config: Mapping[str, object]) -> Path:
+    """Any family that reshard knows, at the sizes of a config."""
+    from reshard.families.model import Model
+    from reshard.families.registry import find_family
+    from reshard.layouts.derive import skeleton
+    from reshard.layouts.hf_names import to_named
+
+    config = {**config, "tie_word_embeddings": False}
+    named = to_named(skeleton(Model(find_family(config), config), head=True))
+    return write_checkpoint(folder, {name: tensor.shape for name, tensor in named.items()}, config)

@@ -198,9 +198,9 @@ class S3Store(BucketStore):
             _COMPLETE_NBYTES,
             UploadId=upload.token,
             MultipartUpload={"Parts": listed},
-            ChecksumType="FULL_OBJECT",
-            ChecksumCRC32C=encode_crc(crc),
             IfNoneMatch="*",
+            # MinIO rejects the true checksum of an empty file.
+            **({"ChecksumType": "FULL_OBJECT", "ChecksumCRC32C": encode_crc(crc)} if parts[1][0] else {}),
         )
 
     def abort(self, upload: Upload) -> None:
