@@ -1,4 +1,4 @@
-# The real vLLM loads our files, on the CPU. About 3 GB for each release, so CI does not run this.
+# The real vLLM loads our files, on the CPU. It takes gigabytes and minutes, so CI does not run it.
 .PHONY: test-vllm
 
 VLLM_FOR_GPUS := torch|triton|nvidia|flashinfer|PyNvVideoCodec|tilelang|nvtx|fastsafetensors|instanttensor|quack|tokenspeed|humming|xgrammar

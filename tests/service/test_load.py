@@ -9,7 +9,7 @@ from reshard.storage.local import LocalStore
 from tests.support import models
 from tests.support.outside import sample
 
-WIDE = {"hidden_size": 1024, "intermediate_size": 5120, "vocab_size": 9000, "num_hidden_layers": 2, "head_dim": 192}
+WIDE = {"hidden_size": 1024, "intermediate_size": 5120, "vocab_size": 9000, "num_hidden_layers": 2, "head_dim": 128}
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +34,14 @@ def test_large_tensors_match_plain_slicing(wide, options):
     assert torch.equal(state[layer + "gate_up_proj.weight"], torch.cat(halves))
     assert torch.equal(state[layer + "down_proj.weight"], whole[layer + "down_proj.weight"].chunk(2, 1)[1])
     assert torch.equal(state["lm_head.weight"], torch.cat([whole["lm_head.weight"][4512:], torch.zeros(24, 1024)]))
+
+
+@pytest.mark.parametrize("options", [{"dtype": "fp8"}, {"resize": {"vocab_size": 9100}, "random_seed": 3}])
+def test_computed_tensors_are_those_of_the_files(wide, tmp_path, options):
+    reshard.convert(wide, tmp_path, to="vllm", tp=2, **options)
+    models.assert_same(
+        reshard.load(wide, to="vllm", tp=2, rank=1, **options), models.tensors(tmp_path, "model-rank-1-*")
+    )
 
 
 def test_only_the_ranks_part_is_read(wide, monkeypatch):
@@ -83,3 +91,12 @@ def test_a_fault_in_the_values_is_raised(tmp_path):
     models.assert_same(reshard.load(source), models.tensors(source))
     with pytest.raises(reshard.ValuesError, match="big has"):
         reshard.load(source, dtype="fp16")
+
+
+def test_an_adapter_whose_norms_are_computed_first(tiny, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(r=3, use_dora=True, init_lora_weights=False, target_modules=["q_proj", "down_proj"])
+    adapted = peft.get_peft_model(models.load(tiny()), config)
+    adapted.save_pretrained(tmp_path)
+    torch.testing.assert_close(reshard.load(tiny(), adapter=tmp_path), dict(adapted.merge_and_unload().state_dict()))
