@@ -26,6 +26,7 @@ demo: $(BIN)/reshard
 
 test: $(BIN)/reshard .tools/servers/bin/moto_server
 	$(BIN)/python tests/support/download.py
+	$(BIN)/python -m compileall -q reshard
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(TESTS)
 
 lint: $(BIN)/reshard

@@ -1,6 +1,7 @@
 """Run benchmark suites, print their tables, and keep them in out/bench/."""
 
 import argparse
+import compileall
 import importlib
 import json
 import pkgutil
@@ -26,6 +27,8 @@ def main() -> None:
     parser.add_argument("--tmpfs", default="/dev/shm")
     arguments = parser.parse_args()
     isolate()
+    # pip compiles what it installs, the peers' libraries included, but not an editable checkout.
+    compileall.compile_dir(Path(__file__).parents[1] / "reshard", quiet=1)
     out = Path("out/bench").resolve()
     out.mkdir(parents=True, exist_ok=True)
     for name in arguments.suites or names:

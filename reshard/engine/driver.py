@@ -16,6 +16,7 @@ from reshard.engine.worker import Assignment, Result
 from reshard.errors import InputError, ReshardError, RunError, StoreUnavailableError, WorkersLostError
 from reshard.options import Running
 from reshard.plan.tasks import Task
+from reshard.storage import retries
 from reshard.units import GIB, show_size
 
 log = logging.getLogger("reshard")
@@ -119,6 +120,7 @@ def drive(transaction: Transaction, options: Running, outcome: Outcome, session:
             return
         queue = _write(transaction, options, outcome)
         transaction.commit(queue.receipts)
+        outcome.retries += retries.take()
 
 
 def _write(transaction: Transaction, options: Running, outcome: Outcome) -> Queue:

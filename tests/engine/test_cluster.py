@@ -36,6 +36,7 @@ def cluster(s3_endpoint, head_folder):
     """The head runs in a folder of its own, so that /proc/self/cwd is a path that other nodes do not share."""
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         patch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+        patch.setenv("RESHARD_REQUEST_TIMEOUT", "8")
         patch.setenv("RAY_metrics_report_interval_ms", "500")
         with contextlib.chdir(head_folder):
             cluster = stack.enter_context(ray_cluster(dashboard=True))
@@ -139,7 +140,11 @@ def test_a_fault_in_mid_job(cluster, medium, undisturbed, s3, hooks, fault, monk
 def test_a_faulty_store_and_the_metrics(cluster, medium, undisturbed, s3, hooks):
     import ray
 
-    faults, scraped = itertools.chain([None] * 12, ["503", None, "cut", None, "lost"] * 4, itertools.repeat(None)), []
+    passing = itertools.cycle(["503", None, None, "cut", None, None, "lost", None, None])
+    faults, scraped = itertools.chain(itertools.islice(passing, 8), ["hang"], passing), []
+
+    def fault(method, path):
+        return next(faults) if "partNumber" in path or "/in/model-" in path else None
 
     def scrape(pool):
         deadline, headers = time.monotonic() + 30, {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
@@ -151,7 +156,7 @@ def test_a_faulty_store_and_the_metrics(cluster, medium, undisturbed, s3, hooks)
             time.sleep(0.5)
 
     hooks[3] = scrape
-    with faulty_proxy(s3.options["endpoint_url"], lambda method, path: next(faults)) as proxy:
+    with faulty_proxy(s3.options["endpoint_url"], fault) as proxy:
         options = {"endpoint_url": proxy}
         report = reshard.convert(s3.upload(medium, "in"), s3 / "out", tp=2, src_option=options, dst_option=options)
     assert report.retries and without_manifest(s3.files("out")) == undisturbed
