@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 
+from reshard.collector import collector_paused
 from reshard.engine.queue import Queue
 from reshard.engine.worker import Assignment, Result, Worker
 
@@ -24,7 +25,8 @@ def default_threads(remote: bool) -> int:
 @contextmanager
 def torch_threads_kept() -> Iterator[None]:
     """Our threads run torch single-threaded, which would also become the default for the caller's new threads."""
-    import torch
+    with collector_paused():
+        import torch
 
     count = torch.get_num_threads()
     try:

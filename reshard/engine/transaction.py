@@ -227,7 +227,8 @@ class Transaction:
         held = self.held if joined.state != "writing" else record.load(self.store)
         if held and held.record.id == joined.id:
             commit.finish(self.store, held)
-        if joined.state == "writing":
+        if joined.state == "writing" and not (held and held.record.id == joined.id and held.record.state == "writing"):
+            # This driver's workers may have staged more after the record was closed.
             commit.sweep(self.store, joined.staging)
         manifest = read_manifest(self.store)
         if self.files and (manifest is None or manifest.identity != self.job.identity):
