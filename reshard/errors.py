@@ -81,5 +81,5 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     import difflib
 
     choices = sorted(choices)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)
     return f"; did you mean {nearest[0]!r}?" if nearest else f"; the choices are {', '.join(choices) or 'none'}"

@@ -21,11 +21,29 @@ def _from_text(parse: Callable[[str], Any]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
 
 
-def _dtype_name(text: str) -> str:
+def _dtype_name(text: str) -> str | None:
+    if text.lower() == "keep":
+        return None
     try:
         return {"BF16": "bf16", "F16": "fp16", "F32": "fp32", "F8_E4M3": "fp8"}[parse_dtype(text).name]
     except InputError as error:
         raise ValueError(error) from None
+
+
+def _ray_mode(value: Any) -> Any:
+    if value is False:  # YAML reads a bare `off` so.
+        return "off"
+    if not isinstance(value, str) or ":" in value:
+        return value
+    if value.lower() not in ("auto", "off", "local"):
+        raise ValueError(f"expected auto, off, local or a cluster's host:port, not {value!r}")
+    return value.lower()
+
+
+def _dashboard(value: Any) -> Any:
+    if not value:
+        raise ValueError("give the URL of the cluster's dashboard, such as http://head:8265")
+    return value
 
 
 def _pairs(value: Any) -> Any:
@@ -145,8 +163,7 @@ class Computing(Strict):
 class Running(Computing):
     """Where the job runs. None of this changes the output."""
 
-    # YAML reads a bare `off` as false.
-    ray: Annotated[str, BeforeValidator(lambda value: "off" if value is False else value)] = _option(
+    ray: Annotated[str, BeforeValidator(_ray_mode)] = _option(
         "auto", "MODE", "auto, off (threads), local (an embedded Ray) or a cluster's address."
     )
     dry_run: bool = _option(False, None, "Print the plan and write nothing.")
@@ -178,8 +195,8 @@ class Overrides(Running):
 class Submitting(Strict):
     """What `submit` takes besides the command."""
 
-    address: Annotated[str, Field(min_length=1)] = _option(
-        ..., "URL", "The cluster's dashboard, such as http://head:8265."
+    address: Annotated[str, BeforeValidator(_dashboard)] = _option(
+        ..., "URL", "The cluster's dashboard, such as http://head:8265. Default: RAY_API_SERVER_ADDRESS."
     )
     no_wait: bool = _option(False, None, "Return once the job is submitted.")
     install: bool = _option(
@@ -209,9 +226,10 @@ def keys_of(model: type[BaseModel]) -> list[str]:
 
 
 def validated(model: type[M], values: Mapping[str, Any]) -> M:
-    """Options from keywords or flags, with each fault named by its flag."""
+    """Options from keywords or flags, with each fault named by its flag. None stands for the default."""
+    known = {*model.model_fields, *keys_of(model)}
     try:
-        return model.model_validate(values)
+        return model.model_validate({k: v for k, v in values.items() if v is not None or k not in known})
     except ValidationError as error:
         faults: dict[str, str] = {}
         for fault in error.errors():

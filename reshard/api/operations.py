@@ -1,5 +1,6 @@
 """Job files, nightly exports, and clusters."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,4 +33,5 @@ def submit(arguments: Sequence[str], *, address: str, no_wait: bool = False, ins
     """Run a command line, such as `["run", "job.yaml"]`, as a Ray job. A job that fails has an `exit_code` above 0."""
     from reshard.service.submit import submit
 
-    return submit(arguments, validated(Submitting, {"address": address, "no_wait": no_wait, "install": install}))
+    words = shlex.split(arguments) if isinstance(arguments, str) else [str(argument) for argument in arguments]
+    return submit(words, validated(Submitting, {"address": address, "no_wait": no_wait, "install": install}))

@@ -48,7 +48,9 @@ def verify(dst: Destination, **options: Any) -> object:
 
 @command(Comparing)
 def diff(
-    a: Annotated[str, typer.Argument(metavar="A")], b: Annotated[str, typer.Argument(metavar="B")], **options: Any
+    a: Annotated[str, typer.Argument(metavar="A", help="A checkpoint, as convert's SRC.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another, in any layout.")],
+    **options: Any,
 ) -> object:
     """Compare two checkpoints as models, across layouts. Exits 1 if they differ."""
     return api.diff(a, b, **options)
@@ -71,13 +73,21 @@ def export(
 
 
 @command(Overrides)
-def run(job_file: Annotated[str, typer.Argument(metavar="JOB.yaml")], **options: Any) -> object:
+def run(
+    job_file: Annotated[
+        str, typer.Argument(metavar="JOB.yaml", help="A path or URL. `reshard schema` describes its keys.")
+    ],
+    **options: Any,
+) -> object:
     """Run a job file: one source, one or several outputs. Flags take precedence over its keys."""
     return api.run(job_file, **options)
 
 
 @command(Submitting, context_settings={"ignore_unknown_options": True})
-def submit(arguments: Annotated[list[str], typer.Argument(metavar="COMMAND ARGS...")], **options: Any) -> object:
+def submit(
+    arguments: Annotated[list[str], typer.Argument(metavar="ARGS", help="The command, such as: run job.yaml")],
+    **options: Any,
+) -> object:
     """Run another command as a Ray job on a cluster, follow its progress, and exit with its status."""
     return api.submit(arguments, **{"address": os.environ.get("RAY_API_SERVER_ADDRESS", ""), **options})
 

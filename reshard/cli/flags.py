@@ -1,6 +1,7 @@
 """Commands whose flags are made from an options model."""
 
 import inspect
+import re
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -51,6 +52,7 @@ def command(model: type[BaseModel] | None = None, **settings: Any) -> Callable[[
         parameters = [*own.values(), *(_flags(model) if model else ()), as_json]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        app.command(function.__name__, help=function.__doc__, **settings)(run)
+        summary = re.split(r"[.:] ", function.__doc__ or "")[0].rstrip(".") + "."
+        app.command(function.__name__, help=function.__doc__, short_help=summary, **settings)(run)
 
     return register

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import sys
+from contextlib import suppress
 
 
 def main() -> None:
@@ -16,5 +18,12 @@ def main() -> None:
     gc.enable()
     try:
         flags.app(prog_name="reshard")
-    finally:
+    except SystemExit as end:
+        # Tearing torch down takes longer than a small job. Ray needs its exit handlers.
+        if "torch" in sys.modules and "ray" not in sys.modules and isinstance(end.code, int):
+            with suppress(BrokenPipeError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(end.code)
         gc.freeze()
+        raise

@@ -16,7 +16,7 @@ from reshard.layouts.registry import checkpoint_files
 from reshard.options import Options, PathLike, Reading, Shaping
 from reshard.service.reading import Opened, open_model, planning
 from reshard.service.reports import SUBMITTED, Report, listed_drops
-from reshard.service.shaping import lay_out, target_layout
+from reshard.service.shaping import lay_out, layout_settings, target_layout
 from reshard.storage.location import Location
 from reshard.storage.stores import open_writable
 from reshard.units import show_size
@@ -52,7 +52,11 @@ class Conversion:
         self.output = lay_out(opened.model, options, store.location.shown)
         self.findings = self.output.model.findings
         family = self.output.model.family
-        facts = {"family": family and family.name, "dropped": listed_drops(self.findings.dropped)}
+        facts = {
+            "family": family and family.name,
+            "settings": layout_settings(options),
+            "dropped": listed_drops(self.findings.dropped),
+        }
         job = Job.of({**origin, **_byte_changing(options)}, opened.inputs, facts)
         budget = int(options.memory)
         self.transaction = Transaction(store, job, self.output.files, checkpoint_files, budget, options.overwrite)

@@ -11,6 +11,7 @@ from reshard.service.reports import JobReport, Report
 from reshard.service.shaping import target_layout
 from reshard.service.steps import newest_complete
 from reshard.storage.location import Location
+from reshard.storage.stores import open_store
 
 
 def export(run: PathLike, outputs: Outputs, retention: Retention) -> list[Report]:
@@ -20,6 +21,12 @@ def export(run: PathLike, outputs: Outputs, retention: Retention) -> list[Report
         for _, options in outputs:
             target_layout(options)
         roots = [ExportRoot(destination_of(path, options), Location.parse(run).shown) for path, options in outputs]
+        for root in roots:
+            if root.store.resolve("") == open_store(Location.parse(run, outputs[0][1].src_option)).resolve(""):
+                raise InputError(
+                    f"{root.store.location.shown} is the run itself, where an export would pass for one of its steps; "
+                    "choose another folder"
+                )
         # Read before the run is: an export that overtakes this one must not look like a rollback.
         before = [root.latest() for root in roots]
         step = newest_complete(run, outputs[0][1])

@@ -1,11 +1,10 @@
 """A path to a model: detect the layout, read it, and apply what the options say about the source."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from reshard.engine.record import GUARD
+from reshard.collector import collector_paused
 from reshard.errors import InputError, StorageError, StoreUnavailableError
 from reshard.families.config import with_dtype
 from reshard.families.model import Model
@@ -18,7 +17,8 @@ from reshard.layouts.side_files import gather_side_files
 from reshard.layouts.source import Source
 from reshard.layouts.tying import settle_tying
 from reshard.options import PathLike, Reading
-from reshard.storage.base import STAGING, File
+from reshard.service.mistakes import meant_source, refuse_broken_links, refuse_false_config
+from reshard.storage.base import File
 from reshard.storage.folder import Folder, open_path
 from reshard.transforms.cast import main_dtype
 
@@ -36,30 +36,16 @@ class Opened(NamedTuple):
 @contextmanager
 def planning() -> Iterator[None]:
     """Nothing is written yet, so a store's refusal is bad input. Planning makes many objects and no garbage."""
-    collecting = gc.isenabled()
-    gc.disable()
     try:
-        yield
+        with collector_paused():
+            yield
     except StoreUnavailableError:
         raise
     except StorageError as error:
         raise InputError(str(error)) from error
-    finally:
-        if collecting:
-            # This moves the plan to the oldest generation, which spares a collection that would find nothing.
-            gc.freeze()
-            gc.unfreeze()
-            gc.enable()
-
-
-def _refuse_unfinished(folder: Folder) -> None:
-    """A half-published output would otherwise read as a model with no config."""
-    if GUARD in folder.files or (STAGING in folder.folders and not {"config.json", "reshard.json"} & set(folder.files)):
-        raise InputError(f"{folder} is being written by reshard; run that job again, or `reshard clean {folder}`")
 
 
 def _source(given: Folder, file: str | None, options: Reading) -> tuple[Layout, Source]:
-    _refuse_unfinished(given)
     (layout, folder), *others = detect(given, file, options.from_)
     source = Source(folder, file, options, homes=[folder] if folder is given else [folder, given])
     if others:
@@ -75,7 +61,7 @@ def _read(layout: Layout, source: Source) -> Model:
 
 
 def _base_of(adapter: Source, config: File | None, options: Reading) -> tuple[Layout, Source]:
-    layout, source = _source(*find_base(adapter, config), options)
+    layout, source = _source(*meant_source(*find_base(adapter, config)), options)
     source.matched, source.adapter_homes = adapter.matched, adapter.homes
     source.findings.dropped |= adapter.findings.dropped
     source.findings.note(f"the source is an adapter; its base model is {source.folder}")
@@ -103,7 +89,10 @@ def _adapted(given: Folder, file: str | None, options: Reading) -> Opened:
 
 def open_model(path: PathLike, options: Reading, inputs: set[File] | None = None) -> Opened:
     """From headers alone. Every file that the model depends on is added to `inputs`."""
-    model, layout, source = _adapted(*open_path(path, options.src_option, inputs), options)
+    model, layout, source = _adapted(*meant_source(*open_path(path, options.src_option, inputs)), options)
+    for home in (*source.homes, *source.adapter_homes):
+        refuse_broken_links(home)
+    refuse_false_config(source, model)
     if not model.every_tensor():
         raise InputError(f"{source.folder} holds no tensors, or none are left")
     if layout.name not in ("hf", "ranks") and (dtype := main_dtype(model.every_tensor())):

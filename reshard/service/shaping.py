@@ -32,6 +32,11 @@ def target_layout(options: Shaping) -> Layout:
     return layout
 
 
+def layout_settings(options: Shaping) -> dict[str, str]:
+    """`--set`, over the target layout's defaults."""
+    return {**target_layout(options).settings, **{key: str(value) for key, value in options.set.items()}}
+
+
 def _check_suited(model: Model, layout: Layout, options: Shaping) -> None:
     if model.needs_dtype and options.dtype in (None, "fp8"):
         raise InputError(model.needs_dtype)
@@ -81,7 +86,7 @@ def lay_out(model: Model, options: Shaping, destination: str) -> Output:
     model = model.but(findings=replace(found, dropped=dict(found.dropped), notes=list(found.notes)))
     _check_suited(model, layout, options)
     model = transformed(_without_companions(model, layout), options)
-    settings = {**layout.settings, **{key: str(value) for key, value in options.set.items()}}
+    settings = layout_settings(options)
     assert layout.write is not None
     target = Target(Parallel(options.tp, options.pp, options.ep), settings, int(options.max_shard_size), destination)
     output = layout.write(model, target)

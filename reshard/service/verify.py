@@ -7,6 +7,7 @@ from reshard.engine.verify import damaged_files
 from reshard.errors import InputError
 from reshard.layouts.registry import checkpoint_files
 from reshard.options import Checking, PathLike
+from reshard.service.mistakes import refuse_collection
 from reshard.service.reading import planning
 from reshard.service.reports import Verification
 from reshard.storage.base import STAGING
@@ -18,6 +19,7 @@ def verify(destination: PathLike, options: Checking) -> Verification:
     with planning():
         folder, _ = open_path(destination, options.dst_option)
         if MANIFEST not in folder.files:
+            refuse_collection(folder)
             cause = (
                 "a job there is unfinished; run it again" if STAGING in folder.folders else "reshard did not write it"
             )

@@ -1,5 +1,6 @@
 """YAML files that people write, checked against a model, with each fault named by its line."""
 
+import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -18,6 +19,17 @@ M = TypeVar("M", bound=BaseModel)
 
 MAX_NBYTES = 4 * MIB
 MAX_VALUES = 200_000
+_MOST_FAULTS = 5
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves a number as text where reading it would change what was meant: version 0.30, or step 0100."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        is_number = isinstance(node, yaml.ScalarNode) and node.tag.endswith((":int", ":float"))
+        if is_number and re.fullmatch(r"\d+\.\d+0|0\d+|\d+(:\d+)+", node.value):
+            return node.value
+        return super().construct_object(node, deep)
 
 
 def read_yaml(
@@ -37,21 +49,32 @@ def parse_yaml(text: str, model: type[M], shown: str) -> M:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
-            raise InputError(f"{shown} must hold keys and values, such as `{keys_of(model)[0]}: ...`")
+            example = "source" if "source" in model.model_fields else keys_of(model)[0]
+            raise InputError(f"{shown} must hold keys and values, such as `{example}: ...`")
         _refuse_repeats(root, shown)
-        return model.model_validate(yaml.safe_load(text))
+        return model.model_validate(yaml.load(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{shown}, line {line}: not valid YAML: {error.problem}") from None
+        raise InputError(f"{shown}, line {line}: not valid YAML: {error.problem}{_unseen(text, line)}") from None
     except ValidationError as error:
         assert root is not None
         faults = {_line(root, fault["loc"]): _explained(fault, model) for fault in reversed(error.errors())}
         faults |= {
             _line(root, f["loc"]): _explained(f, model) for f in error.errors() if f["type"] == "extra_forbidden"
         }
-        raise InputError("\n".join(f"{shown}, line {line}: {faults[line]}" for line in sorted(faults))) from None
+        lines = [f"{shown}, line {line}: {faults[line]}" for line in sorted(faults)]
+        more = [f"and {len(lines) - _MOST_FAULTS} more lines"] if len(lines) > _MOST_FAULTS else []
+        raise InputError("\n".join(lines[:_MOST_FAULTS] + more)) from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{shown} is not valid YAML: {error}") from None
+
+
+def _unseen(text: str, line: int) -> str:
+    """Text pasted from a web page brings spaces that YAML does not take for spaces. The parser may stop a line late."""
+    for number, content in list(enumerate(text.split("\n"), 1))[max(0, line - 2) : line]:
+        if found := re.search(r"[^\S \t\r]", content):
+            return f"; line {number} has the character U+{ord(found[0]):04X} in place of a space"
+    return ""
 
 
 def _refuse_repeats(root: yaml.Node, shown: str) -> None:

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -115,7 +116,18 @@ def open_path(
         return folder.parent, location.name
     if is_web and folder.files:
         return folder, None
-    raise InputError(f"{location.shown} does not exist, or is empty")
+    raise InputError(f"{location.shown} does not exist, or is empty{_hint(os.fspath(path), location)}")
+
+
+def _hint(typed: str, location: Location) -> str:
+    if location.scheme or os.path.exists(location.url):
+        return ""
+    if os.path.islink(location.url):
+        return f": it is a link to {os.readlink(location.url)}, which is not there"
+    if typed != typed.strip():
+        return f"; mind the white space in {typed!r}"
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\S+)?", typed) and not os.path.exists(typed.partition("/")[0])
+    return f"; a model on the Hugging Face Hub is given as hf://{typed}" if is_hub_id else ""
 
 
 def read_text(file: File) -> str:
@@ -128,8 +140,12 @@ def read_text(file: File) -> str:
 
 
 def read_json(file: File) -> dict[str, Any]:
+    if not (text := read_text(file)).strip():
+        raise InputError(f"{file.shown} is empty, and so not valid JSON")
+    if text.startswith("version https://git-lfs"):
+        raise InputError(f"{file.shown} is a Git LFS pointer; `git lfs pull` fetches the file")
     try:
-        value = json.loads(read_text(file))
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file.shown} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

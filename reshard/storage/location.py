@@ -13,6 +13,13 @@ Option = str | int | float | bool
 _SECRET = re.compile(r"^key$|secret|passw|passphrase|token|credential|auth|header|(access|account|api|customer)_?key")
 # Values of gcsfs's `token` that name a way to sign in, and hold no credential.
 _SIGN_IN_METHODS = ("anon", "google_default", "cloud", "cache")
+_MANGLED_URL = re.compile(r"(?i)(s3a?|gs|gcs|hf|https?|file):(?!//)[/\\]+")
+
+
+def _absolute(path: str) -> str:
+    """Links stay as they are typed, except that `..` after one means what it does to every other program."""
+    climbed, dots, rest = f"{path}/".rpartition("/../")
+    return os.path.abspath(f"{os.path.realpath(climbed + dots).rstrip('/')}/{rest}" if dots else path)
 
 
 class Location(NamedTuple):
@@ -23,15 +30,22 @@ class Location(NamedTuple):
 
     @classmethod
     def parse(cls, text: str | os.PathLike[str], options: Mapping[str, Option] | None = None) -> "Location":
-        url = os.fspath(text)
+        url = os.fspath(text) if isinstance(text, os.PathLike) else text
+        if not isinstance(url, str) or "\0" in url:
+            raise InputError(f"expected a path or a URL, not {url!r}")
         if not url:
             raise InputError("a path is empty")
+        if mangled := _MANGLED_URL.match(url):
+            raise InputError(
+                f"a path begins with {mangled[0]!r}, and a URL with '{mangled[1]}://'. "
+                "Python's pathlib drops one of the slashes, so give a URL as a string"
+            )
         scheme, separator, rest = url.partition("://")
         if separator and scheme.lower() != "file":
             scheme = {"gcs": "gs", "s3a": "s3"}.get(scheme.lower(), scheme.lower())
             url = f"{scheme}://{rest.rstrip('/')}"
         else:
-            url = os.path.abspath(os.path.expanduser(unquote(rest) if separator else url))
+            url = _absolute(os.path.expanduser(unquote(rest) if separator else url))
         return cls(url, tuple(sorted((options or {}).items())))
 
     @property
