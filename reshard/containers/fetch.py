@@ -19,7 +19,7 @@ from reshard.units import KIB, MIB, ceil_div
 
 T = TypeVar("T")
 
-_KEPT_NBYTES = 8 * MIB
+_KEPT_NBYTES = 32 * MIB
 _HEADER_NBYTES = 2 * KIB
 
 
@@ -43,9 +43,14 @@ class Fetcher:
         self._kept: Array = np.empty(0, np.uint8)
         self.release()
 
+    def lend(self, buffer: Array) -> None:
+        """Read into this buffer from now on, wherever it is large enough."""
+        self._kept = buffer
+
     def release(self) -> None:
         """Let go of what the last `load` brought in."""
         self._buffer: Array = self._kept
+        self._used = 0
         self._ranges: dict[File, list[tuple[int, int]]] = {}
         self._gathered: dict[Stored, list[tuple[Box, Array]]] = {}
         self._located: dict[Stored, Stored] = {}
@@ -69,6 +74,11 @@ class Fetcher:
         enclosed = [stored for stored in arrays if isinstance(stored, Enclosed)]
         self._each(self._locate, [array for array in enclosed if not is_read_whole(array, arrays[array])], remote)
         reads = plan_reads({self._located.get(stored, stored): regions for stored, regions in arrays.items()})
+        nbytes = sum([stop - start + 64 for _, start, stop in reads.ranges])
+        nbytes += sum([boxes.volume(box) * stored.dtype.itemsize + 64 for stored, box in reads.gathers])
+        if nbytes > len(self._kept):
+            self._buffer = np.empty(nbytes, np.uint8)
+            self._kept = self._buffer if nbytes <= _KEPT_NBYTES else self._kept
         self._read_ranges(reads.ranges, remote)
         for array in enclosed:
             if array not in self._located:
@@ -97,17 +107,18 @@ class Fetcher:
         envelope = self._buffer[self._position(array.file, array.byte_offset) :][: array.nbytes]
         return lambda offset, nbytes: envelope[offset - array.byte_offset :][:nbytes].tobytes()
 
+    def _reserve(self, nbytes: int) -> int:
+        position, self._used = self._used, self._used + ceil_div(nbytes, 64) * 64
+        return position
+
     def _read_ranges(self, ranges: list[Range], remote: bool) -> None:
-        requests, position = [], 0
+        requests = []
         for file, start, stop in ranges:
+            position = self._reserve(stop - start)
             self._ranges.setdefault(file, []).append((start, position))
             count = ceil_div(stop - start, open_store(file.location).request_nbytes)
             edges = [(stop - start) * k // count for k in range(count + 1)]
             requests += [(file, start + edges[k], position + edges[k], position + edges[k + 1]) for k in range(count)]
-            position += ceil_div(stop - start, 64) * 64
-        if position > len(self._kept):
-            self._buffer = np.empty(position, np.uint8)
-            self._kept = self._buffer if position <= _KEPT_NBYTES else self._kept
         memory = self._buffer.data
 
         def read(request: tuple[File, int, int, int]) -> int:
@@ -119,7 +130,8 @@ class Fetcher:
 
     def _gather(self, gather: Gather, remote: bool) -> None:
         stored, box = gather
-        store, compact = open_store(stored.file.location), np.empty(boxes.shape_of(box), stored.dtype.bits)
+        store, position = open_store(stored.file.location), self._reserve(boxes.volume(box) * stored.dtype.itemsize)
+        compact: Array = np.ndarray(boxes.shape_of(box), stored.dtype.bits, self._buffer, position)
 
         def read(share: list[Box]) -> int:
             spans = [stored.span(window) for window in share]

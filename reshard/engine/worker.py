@@ -7,6 +7,8 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+import numpy as np
+
 from reshard.containers.fetch import Fetcher
 from reshard.errors import RunError
 from reshard.plan.tasks import Chunk, Span, Task, crc32_key
@@ -45,16 +47,23 @@ class Result(NamedTuple):
 
 
 class _Lane:
-    """The buffers of one running task."""
+    """The buffers of one running task. Later tasks reuse them, since faulting fresh pages in costs more than a copy."""
 
-    def __init__(self, pool: ThreadPoolExecutor, device: str) -> None:
+    def __init__(self, pool: ThreadPoolExecutor, device: str, memory: int) -> None:
         self.fetcher = Fetcher(pool)
         self.context = Context(self.fetcher, device)
-        self.stage = 0
+        self.memory, self.stage = memory, 0
+        self.buffer = np.empty(memory, np.uint8)
 
     def empty_cache(self) -> None:
+        self.buffer = np.empty(self.memory, np.uint8)
         self.fetcher.empty_cache()
         self.context.empty_cache()
+
+    def begin(self, task: Task) -> None:
+        if task.stage != self.stage:
+            self.empty_cache()
+        self.stage, self.fetcher.prepared, self.fetcher.nbytes_read = task.stage, task.inputs, 0
 
 
 class _Sink:
@@ -96,25 +105,41 @@ class Worker:
         for pool in (self._reads, self._uploads):
             pool.shutdown(wait=False)
 
+    def _admit(self, task: Task) -> _Lane:
+        """A lane for a task, once the budget has room. Idle lanes keep their buffers until that room is needed."""
+        with self._admission:
+            while True:
+                self._idle.sort(key=lambda lane: lane.memory)
+                lane = next((lane for lane in self._idle if lane.memory >= task.memory), None)
+                if lane or self._memory + task.memory <= self.assignment.budget or not self._memory:
+                    break
+                if self._idle:
+                    self._memory -= self._idle.pop(0).memory
+                else:
+                    self._admission.wait()
+            if lane:
+                self._idle.remove(lane)
+                return lane
+            if self._idle:
+                self._memory -= self._idle.pop(0).memory
+            # A little to spare lets the lane serve the next task too, which is seldom of just the same size.
+            memory = max(task.memory, min(task.memory * 5 // 4, self.assignment.budget - self._memory))
+            self._memory += memory
+            return _Lane(self._reads, self.assignment.device, memory)
+
     @contextmanager
     def _lane(self, task: Task) -> Iterator[_Lane]:
-        with self._admission:
-            while self._memory and self._memory + task.memory > self.assignment.budget:
-                self._idle.clear()
-                self._admission.wait()
-            self._memory += task.memory
-            lane = self._idle.pop() if self._idle else _Lane(self._reads, self.assignment.device)
-        if task.stage != lane.stage:
-            lane.empty_cache()
-        lane.stage, lane.fetcher.prepared, lane.fetcher.nbytes_read = task.stage, task.inputs, 0
+        lane, reusable = self._admit(task), False
         try:
+            lane.begin(task)
             yield lane
+            reusable = True  # After a failure, requests may still be using its buffers.
         finally:
             lane.fetcher.release()
             lane.context.forget_tiles()
             with self._admission:
-                self._memory -= task.memory
-                self._idle.append(lane)
+                self._idle += [lane] if reusable else []
+                self._memory -= 0 if reusable else lane.memory
                 self._admission.notify_all()
 
     def run(self, task: Task) -> Result:
@@ -123,10 +148,13 @@ class Worker:
                 array = source.prepare(lane.fetcher.array, self.assignment.device)
                 return Result(task.id, [], {source.key: array.tobytes()}, lane.fetcher.nbytes_read, retries.take())
             writers: list[PartWriter] = []
+            free = lane.buffer
             for part in task.parts:
-                upload = self.assignment.uploads[part.file]
-                writers.append(self.store.open_part(upload, part.offset, part.size, self.assignment.shared))
+                nbytes, upload = part.size * self.store.remote, self.assignment.uploads[part.file]
+                writers.append(self.store.open_part(upload, part.offset, free[:nbytes].data, self.assignment.shared))
                 cleanup.callback(writers[-1].close)
+                free = free[nbytes:]
+            lane.fetcher.lend(free)
             sinks = [sink for step in task.steps for sink in self._step(step, lane, writers)]
             lane.fetcher.release()
             products = {sink.span.key: bytes(sink.kept) for sink in sinks if not sink.writer}
@@ -174,13 +202,13 @@ class Worker:
     def _upload(self, writer: PartWriter, receipt: Receipt) -> Receipt:
         if self._stopped.is_set():
             raise RunError("the job was stopped")
-        receipt = writer.finish(receipt)
-        writer.close()
-        return receipt
+        return writer.finish(receipt)
 
 
 def tile_count(spans: Sequence[Span]) -> int:
     sizes = [span.nbytes for span in spans]
+    if sum(sizes) <= _TILE_NBYTES:
+        return 1
     together = max(_SIBLING_TILES_NBYTES, _LEAST_TILE_NBYTES * len(sizes))
     wanted = max(ceil_div(max(sizes), _TILE_NBYTES), ceil_div(sum(sizes), together), 1)
     return min(wanted, max(1, *(ceil_div(span.stop - span.start, span.grain) for span in spans)))

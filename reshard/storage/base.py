@@ -84,8 +84,7 @@ class PartWriter(ABC):
     def finish(self, receipt: Receipt) -> Receipt:
         """Store the part."""
 
-    @abstractmethod
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Release what the writer holds, finished or not."""
 
 
@@ -158,8 +157,8 @@ class WritableStore(Store):
         """Start an upload. What it keeps in the store meanwhile lies in the folder `staging`."""
 
     @abstractmethod
-    def open_part(self, upload: Upload, offset: int, size: int, shared: bool = False) -> PartWriter:
-        """Start a part. `shared` says that other machines write to the same upload."""
+    def open_part(self, upload: Upload, offset: int, buffer: memoryview, shared: bool = False) -> PartWriter:
+        """Start a part. A remote store collects it in `buffer`. `shared` says that other machines write beside it."""
 
     @abstractmethod
     def intact(self, upload: Upload, receipts: Sequence[Receipt], reread: bool) -> list[Receipt]:
@@ -183,7 +182,7 @@ class WritableStore(Store):
         return None
 
     def put_part(self, upload: Upload, data: bytes, number: int = 1, offset: int = 0) -> Receipt:
-        writer = self.open_part(upload, offset, len(data))
+        writer = self.open_part(upload, offset, memoryview(bytearray(len(data))))
         try:
             writer.write(offset, memoryview(data))
             return writer.finish(Receipt(number, offset, len(data), crc32c(data)))

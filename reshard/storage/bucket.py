@@ -18,20 +18,16 @@ def decode_crc(text: str) -> int:
 
 
 class _BufferedPart(PartWriter):
-    def __init__(self, store: "BucketStore", upload: Upload, offset: int, size: int) -> None:
-        self.store, self.upload, self.offset = store, upload, offset
-        self.data = bytearray(size)
+    def __init__(self, store: "BucketStore", upload: Upload, offset: int, buffer: memoryview) -> None:
+        self.store, self.upload, self.offset, self.data = store, upload, offset, buffer
 
     def write(self, position: int, data: memoryview) -> None:
         start = position - self.offset
-        memoryview(self.data)[start : start + len(data)] = data
+        self.data[start : start + len(data)] = data
 
     def finish(self, receipt: Receipt) -> Receipt:
         self.store.send_part(self.upload, receipt, self.data)
         return receipt
-
-    def close(self) -> None:
-        self.data = bytearray()
 
 
 # A part as the store lists it: its size, its CRC if the store tells, and the tag that selects its version.
@@ -67,7 +63,7 @@ class BucketStore(WritableStore):
         return f"{self.endpoint.rstrip('/')} {self.shown(name)}"
 
     @abstractmethod
-    def send_part(self, upload: Upload, receipt: Receipt, data: bytearray) -> None: ...
+    def send_part(self, upload: Upload, receipt: Receipt, data: memoryview) -> None: ...
 
     @abstractmethod
     def held_parts(self, upload: Upload) -> dict[int, Held]:
@@ -76,8 +72,8 @@ class BucketStore(WritableStore):
     @abstractmethod
     def complete(self, upload: Upload, parts: dict[int, Held], crc: int) -> None: ...
 
-    def open_part(self, upload: Upload, offset: int, size: int, shared: bool = False) -> PartWriter:
-        return _BufferedPart(self, upload, offset, size)
+    def open_part(self, upload: Upload, offset: int, buffer: memoryview, shared: bool = False) -> PartWriter:
+        return _BufferedPart(self, upload, offset, buffer)
 
     def intact(self, upload: Upload, receipts: Sequence[Receipt], reread: bool) -> list[Receipt]:
         held = {number: part[:2] for number, part in self.held_parts(upload).items()}

@@ -17,7 +17,7 @@ from reshard.errors import StorageError
 from reshard.storage.base import ConflictError, File, Listing, Receipt, Upload, UploadGoneError, crc32c, join
 from reshard.storage.bucket import BucketStore, Held, decode_crc, encode_crc
 from reshard.storage.location import Location, Option
-from reshard.storage.requests import PASSING_STATUSES, PassingError, describe, fill, request, retried
+from reshard.storage.requests import PASSING_STATUSES, Body, PassingError, describe, fill, request, retried
 
 _MAX_SOURCES = 32
 # Lifecycle rules match only a prefix or a suffix, and this one lets a rule find abandoned parts in any folder.
@@ -120,7 +120,7 @@ class GcsStore(BucketStore):
         except (ConflictError, _NotFoundError):
             raise file.changed() from None
 
-    def _upload(self, name: str, data: bytes | bytearray, crc: int, generation: str) -> File:
+    def _upload(self, name: str, data: bytes | memoryview, crc: int, generation: str) -> File:
         entry = self._call(
             "POST",
             "/upload/storage/v1/b/{}/o",
@@ -130,8 +130,12 @@ class GcsStore(BucketStore):
             name=self.key(name),
             ifGenerationMatch=generation,
             kmsKeyName=self.options.get("kms_key"),
-            data=data,
-            headers={"Content-Type": _BYTES, "X-Goog-Hash": f"crc32c={encode_crc(crc)}"},
+            data=Body(data),
+            headers={
+                "Content-Type": _BYTES,
+                "Content-Length": str(len(data)),
+                "X-Goog-Hash": f"crc32c={encode_crc(crc)}",
+            },
             json_out=True,
         )
         return self._checked(name, entry, crc)
@@ -153,7 +157,7 @@ class GcsStore(BucketStore):
     def begin(self, name: str, size: int, staging: str) -> Upload:
         return Upload(name, f"{staging}/{os.urandom(8).hex()}")
 
-    def send_part(self, upload: Upload, receipt: Receipt, data: bytearray) -> None:
+    def send_part(self, upload: Upload, receipt: Receipt, data: memoryview) -> None:
         name = f"{upload.token}/{receipt.number}{_SUFFIX}"
 
         def attempt() -> None:

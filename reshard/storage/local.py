@@ -198,7 +198,7 @@ class LocalStore(WritableStore):
                 os.ftruncate(fd, size)
         return upload
 
-    def open_part(self, upload: Upload, offset: int, size: int, shared: bool = False) -> PartWriter:
+    def open_part(self, upload: Upload, offset: int, buffer: memoryview, shared: bool = False) -> PartWriter:
         return _LocalPart(self._path(upload.token), shared)
 
     def intact(self, upload: Upload, receipts: Sequence[Receipt], reread: bool) -> list[Receipt]:

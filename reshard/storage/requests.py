@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import wait
 from typing import TypeVar, cast
 
@@ -19,11 +19,12 @@ from tenacity import (
 from reshard.errors import StorageError, StoreUnavailableError
 from reshard.storage import retries
 from reshard.storage.location import without_secrets
-from reshard.units import MIB
+from reshard.units import KIB, MIB
 
 T = TypeVar("T")
 
 ATTEMPTS = 8
+_SLICE_NBYTES = 512 * KIB
 PASSING_STATUSES = frozenset({408, 429, 499, 500, 502, 503, 504})
 
 
@@ -74,6 +75,27 @@ def request(call: Callable[[], Awaitable[T]], explain: Callable[[Exception], Exc
 
     loop = cast(asyncio.AbstractEventLoop, get_loop())
     return retried(attempt)
+
+
+class Body:
+    """A request's body that is sent from its buffer in slices. aiohttp and asyncio would copy whole bytes three times."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self.data = memoryview(data)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    async def __aiter__(self) -> AsyncIterator[memoryview]:
+        for start in range(0, len(self.data), _SLICE_NBYTES):
+            yield self.data[start : start + _SLICE_NBYTES]
+
+    # botocore accepts only bytes or what looks like a file, and rewinds that to send it again.
+    def read(self, size: int = -1) -> bytes:
+        raise OSError("the body is only iterated")
+
+    def seek(self, offset: int, whence: int = 0) -> None:
+        pass
 
 
 def fill(out: memoryview, data: bytes, what: str) -> None:

@@ -8,13 +8,15 @@ from typing import Any
 
 import aiohttp
 import s3fs
+from aiobotocore.session import AioSession
 from botocore import exceptions as boto
+from botocore.handlers import add_expect_header
 
 from reshard.errors import InputError, StorageError
 from reshard.storage.base import ConflictError, File, Listing, Receipt, Upload, UploadGoneError, crc32c, join
 from reshard.storage.bucket import BucketStore, Held, decode_crc, encode_crc
 from reshard.storage.location import Location, Option
-from reshard.storage.requests import PASSING_STATUSES, PassingError, describe, request, timeout_s
+from reshard.storage.requests import PASSING_STATUSES, Body, PassingError, describe, request, timeout_s
 from reshard.units import MIB
 
 _BROKEN = (TimeoutError, ConnectionError, aiohttp.ClientError, boto.HTTPClientError, boto.ConnectionError)
@@ -45,8 +47,12 @@ _BY_CODE: dict[str, type[Exception]] = {
 def _filesystem(options: tuple[tuple[str, Option], ...], environment: tuple[tuple[str, str], ...]) -> Any:
     given = dict(options)
     writing = {"StorageClass": given.get("storage_class"), "ACL": given.get("acl"), "SSEKMSKeyId": given.get("kms_key")}
+    session = AioSession(profile=given.get("profile"))
+    # Waiting for "100 Continue" would cost every part a round trip.
+    session.unregister("before-call.s3", add_expect_header)
     filesystem = s3fs.S3FileSystem(
-        **{key: given[key] for key in ("anon", "endpoint_url", "profile", "requester_pays") if key in given},
+        session=session,
+        **{key: given[key] for key in ("anon", "endpoint_url", "requester_pays") if key in given},
         client_kwargs={"region_name": given.get("region")},
         config_kwargs={
             "max_pool_connections": 128,
@@ -169,9 +175,9 @@ class S3Store(BucketStore):
         response = self._call("create_multipart_upload", name, ChecksumAlgorithm="CRC32C", ChecksumType="FULL_OBJECT")
         return Upload(name, response["UploadId"])
 
-    def send_part(self, upload: Upload, receipt: Receipt, data: bytearray) -> None:
+    def send_part(self, upload: Upload, receipt: Receipt, data: memoryview) -> None:
         part = {"UploadId": upload.token, "PartNumber": receipt.number, "ChecksumCRC32C": encode_crc(receipt.crc)}
-        self._call("upload_part", upload.name, len(data), Body=data, **part)
+        self._call("upload_part", upload.name, len(data), Body=Body(data), **part)
 
     def held_parts(self, upload: Upload) -> dict[int, Held]:
         markers = {"PartNumberMarker": "NextPartNumberMarker"}

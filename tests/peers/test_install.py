@@ -28,7 +28,10 @@ def test_the_demos_job_from_a_wheel_and_from_git(tmp_path):
     run(sys.executable, "-m", "venv", "venv")
     pip = [tmp_path / "venv/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints-dev.txt"]
     reshard = tmp_path / "venv/bin/reshard"
-    for name, source in {"wheel": [*tmp_path.glob("*.whl")], "git": ["--force-reinstall", "--no-deps", f"git+file://{ROOT}"]}.items():
+    for name, source in {
+        "wheel": [*tmp_path.glob("*.whl")],
+        "git": ["--force-reinstall", "--no-deps", f"git+file://{ROOT}"],
+    }.items():
         run(*pip, *source)
         run(reshard, "convert", f"hf://{REPO}", f"{name}/tp3", "--tp", "3", "--pp", "2", "--ray", "local")
         run(reshard, "convert", f"{name}/tp3", f"{name}/merged")
