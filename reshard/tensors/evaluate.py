@@ -84,7 +84,8 @@ def copy_into(out: Array, array: Array) -> None:
     # first copied into rows that lie an odd number of cache lines apart. That is four times as fast.
     source, edge = np.broadcast_to(array, out.shape).swapaxes(-1, -2), _TRANSPOSE_EDGE
     staging = np.empty((edge, edge + 64 // array.itemsize), array.dtype)
-    for outer, row, column in product(np.ndindex(out.shape[:-2]), *(range(0, n, edge) for n in source.shape[-2:])):
+    rows, columns = (range(0, size, edge) for size in source.shape[-2:])
+    for outer, row, column in product(np.ndindex(out.shape[:-2]), rows, columns):
         block = source[outer][row : row + edge, column : column + edge]
         staged = staging[: block.shape[0], : block.shape[1]]
         np.copyto(staged, block)
