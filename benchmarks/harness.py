@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +43,12 @@ class Row(NamedTuple):
     result: str
     target: str = ""
     met: bool | None = None
+
+
+def table(rows: Iterable[Row]) -> Iterator[str]:
+    yield f"| Job | Beside | reshard | Theirs | Result | Target | |\n{'|---' * 7}|"
+    for row in rows:
+        yield "| " + " | ".join([*row[:6], {True: "met", False: "**missed**", None: ""}[row.met]]) + " |"
 
 
 def reshard(*arguments: object) -> list[str]:
