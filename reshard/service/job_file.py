@@ -1,10 +1,11 @@
 """Job files: one source, and one or several outputs."""
 
+import re
 import time
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from reshard.options import Options, Path, PathLike, Retention, Shaping, Storing
 from reshard.service.convert import Outputs, plan_all, run_all
@@ -19,10 +20,22 @@ def _retention(value: Any) -> Any:
     return {} if value is None or value is True else None if value is False else value
 
 
+def _literal(path: str | None) -> str:
+    """A missing source would be noticed, but a destination named `$HOME` would be made."""
+    if not path:
+        raise ValueError("expected a path or a URL")
+    if variable := re.search(r"\$\{\w+\}|(?:^|(?<=/))\$\w+", path):
+        raise ValueError(f"a job file expands no variables, so write out {variable[0]}")
+    return path
+
+
+Destination = Annotated[Path, AfterValidator(_literal)]
+
+
 class Output(Storing, Shaping):
     """One output. A key that it leaves out has the value that the job gives it."""
 
-    destination: Path = Field(description="A local, s3:// or gs:// folder. In an export, the root of the steps.")
+    destination: Destination = Field(description="A local, s3:// or gs:// folder. In an export, the root of the steps.")
 
 
 class JobFile(Options):
@@ -30,7 +43,7 @@ class JobFile(Options):
 
     source: Path = Field(None, description="A checkpoint. In an export, a training run.")
     moe: Path = Field(None, description="A mergekit-moe config, in place of a source.")
-    destination: Path = Field(None, description="The only output's folder, in place of outputs.")
+    destination: Destination = Field(None, description="The only output's folder, in place of outputs.")
     outputs: list[Output] = Field([], max_length=100, description="The outputs. All are planned before any is written.")
     export: Annotated[Retention | None, BeforeValidator(_retention)] = Field(
         None, description="Convert the newest complete step of a training run."

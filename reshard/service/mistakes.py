@@ -16,26 +16,29 @@ from reshard.storage.base import STAGING
 from reshard.storage.folder import Folder, read_json
 
 # Files that describe the checkpoint in their folder, and so stand for it.
-_DESCRIPTIONS = ("config.json", "config.ini", "params.json", "metadata.json", ".metadata", MANIFEST)
+_DESCRIPTIONS = ("config.json", "config.ini", "params.json", "metadata.json", ".metadata", "common.pt", MANIFEST)
 _POINTERS = (LATEST, ITERATION_TRACKER, *TAG_TRACKERS)
 _NOT_WEIGHTS = (".md", ".txt", ".yaml", ".yml", ".py", ".jinja", ".model", ".gguf", ".onnx", ".h5", ".msgpack")
+_ARCHIVES = (".gz", ".tgz", ".zst", ".nemo")
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".distcp", ".npz", ".model", ".jinja", ".txt")
 
 
 def meant_source(folder: Folder, file: str | None) -> tuple[Folder, str | None]:
     """The folder and the weights file, if any, that SRC stands for."""
-    if file in (*_DESCRIPTIONS, *_POINTERS):
+    if file and (file in (*_DESCRIPTIONS, *_POINTERS) or file.endswith(".distcp")):
         file = None
     if file and file.lower().endswith(_NOT_WEIGHTS):
         raise InputError(f"{folder}/{file} is not a safetensors or torch.save file; give one, or a checkpoint's folder")
-    refuse_unfinished(folder)
+    if file and file.lower().endswith(_ARCHIVES):
+        raise InputError(f"{folder}/{file} is an archive; unpack it, and give the checkpoint's folder")
+    _refuse_unfinished(folder)
     refuse_broken_links(folder)
     if not file:
         refuse_collection(folder)
     return folder, file
 
 
-def refuse_unfinished(folder: Folder) -> None:
+def _refuse_unfinished(folder: Folder) -> None:
     """A half-published output would otherwise read as a model with no config."""
     if GUARD in folder.files or (STAGING in folder.folders and not {"config.json", MANIFEST} & set(folder.files)):
         raise InputError(

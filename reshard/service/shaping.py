@@ -90,6 +90,8 @@ def lay_out(model: Model, options: Shaping, destination: str) -> Output:
     assert layout.write is not None
     target = Target(Parallel(options.tp, options.pp, options.ep), settings, int(options.max_shard_size), destination)
     output = layout.write(model, target)
+    if not model.config:
+        model.findings.note("the source has no config.json, so the output has none; --config PATH gives one")
     if not has_tokenizer(output.model):
         model.findings.note("the output has no tokenizer; --config FOLDER brings one along")
     taken = {file.name for file in output.files}

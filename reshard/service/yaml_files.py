@@ -55,7 +55,8 @@ def parse_yaml(text: str, model: type[M], shown: str) -> M:
         return model.model_validate(yaml.load(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{shown}, line {line}: not valid YAML: {error.problem}{_unseen(text, line)}") from None
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise InputError(f"{shown}, line {line}: not valid YAML: {problem}{_unseen(text, line)}") from None
     except ValidationError as error:
         assert root is not None
         faults = {_line(root, fault["loc"]): _explained(fault, model) for fault in reversed(error.errors())}
@@ -124,4 +125,8 @@ def _explained(fault: Mapping[str, Any], model: type[BaseModel]) -> str:
         return f"unknown key {key!r}{suggestion(str(key), keys_of(model))}"
     if fault["type"] == "missing":
         return f"the key {key!r} is missing"
+    if key and fault["input"] is None:
+        return f"the key {key!r} has no value"
+    if fault["type"] in ("model_type", "dict_type"):
+        return f"{key}: expected keys and values, not {fault['input']!r}"
     return f"{key}{': ' * bool(key)}{fault['msg'].removeprefix('Value error, ')}"

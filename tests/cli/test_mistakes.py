@@ -43,10 +43,16 @@ def converted(source, destination="out", **options):
 
 
 @pytest.mark.parametrize(
-    ("layout", "file"), [("ranks", "config.json"), ("ranks", "reshard.json"), ("meta", "params.json")]
+    ("layout", "file"),
+    [
+        ("ranks", "config.json"),
+        ("ranks", "reshard.json"),
+        ("meta", "params.json"),
+        ("megatron", "latest_checkpointed_iteration.txt"),
+    ],
 )
 def test_a_describing_file_stands_for_its_folder(model, layout, file):
-    reshard.convert(model, "cut", to=layout, tp=2)
+    reshard.convert(model, "cut", to=layout, tp=1 if layout == "megatron" else 2)
     assert converted(f"cut/{file}") == converted("cut", "clean")
 
 
@@ -90,6 +96,7 @@ def test_a_broken_link_is_not_passed_over(snapshot, name):
         ("model ", "out", {}, "white space"),
         ("models--org--name", "out", {}, "Hub's cache; give .*/snapshots/abc$"),
         ("model.gguf", "out", {}, "not a safetensors or torch.save file"),
+        ("model.tar.gz", "out", {}, "is an archive"),
         ("model", "out", {"config": "model/tokenizer.json"}, "has no model_type"),
         ("model", "out", {"ray": "none", "dry_run": True}, "--ray: expected auto, off, local"),
         ("model", "out", {"to": "safetensors"}, "the choices are .*hf"),
@@ -98,6 +105,7 @@ def test_a_broken_link_is_not_passed_over(snapshot, name):
 )
 def test_refusals(snapshot, source, destination, options, message):
     Path("model.gguf").write_bytes(b"GGUF")
+    Path("model.tar.gz").write_bytes(b"\x1f\x8b")
     before = set(Path().iterdir())
     with pytest.raises(reshard.InputError, match=message):
         reshard.convert(source, destination, **options)
@@ -132,10 +140,26 @@ def test_yaml_keeps_the_digits_that_were_typed(model):
     assert json.loads(Path("out/reshard.json").read_text())["settings"]["version"] == "0.30"
 
 
-def test_yaml_names_a_space_that_is_not_one(model):
-    Path("job.yaml").write_text("source:\u00a0model\ndestination: out\n")
-    with pytest.raises(reshard.InputError, match=r"line 1 has the character U\+00A0"):
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tp:\u00a02\ndestination: out", r"line 2 has the character U\+00A0"),
+        ("destination: ${OUT}/a", "line 2: destination: a job file expands no variables"),
+        ("outputs:\n- destination: s3://b/$DAY", r"line 3: .*write out \$DAY"),
+        ("outputs:\n- destination:", "line 3: the key 'destination' has no value"),
+        ("outputs: [out]", "line 2: outputs: expected keys and values, not 'out'"),
+        ("destination: out\n---\ntp: 2", "line 3: not valid YAML: expected a single document"),
+    ],
+)
+def test_job_files_as_people_write_them(model, text, message):
+    Path("job.yaml").write_text(f"source: model\n{text}\n")
+    with pytest.raises(reshard.InputError, match=message):
         reshard.run("job.yaml")
+
+
+def test_an_output_with_no_config_says_so(model):
+    (model / "config.json").unlink()
+    assert any("no config.json" in note for note in reshard.convert(model, "out").notes)
 
 
 def test_none_is_the_default(model):
