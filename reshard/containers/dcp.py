@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from reshard.containers import pickles
 from reshard.containers.files import OutputFile, Segment, nbytes_of
 from reshard.containers.pickles import Call, Global
+from reshard.containers.records import MALFORMED, counts
 from reshard.containers.safetensors import MAX_AXES
 from reshard.containers.torch_files import Embedded, TorchFile, dtype_of, torch_segments
 from reshard.containers.zips import Window
@@ -28,7 +29,6 @@ CHUNK_FILES = r".+\.distcp"
 # A loading rank reads the whole of every chunk that it needs a part of.
 CHUNK_NBYTES = 64 * MIB
 
-_DAMAGE = (TypeError, LookupError, ValueError, AttributeError)
 _MODULE = "torch.distributed.checkpoint.metadata"
 
 
@@ -47,9 +47,9 @@ class _Index(NamedTuple):
 
 
 def _sizes(value: Any) -> Shape:
-    if len(value) > MAX_AXES or not all(type(n) is int and n >= 0 for n in value):
-        raise ValueError("an impossible size or offset")
-    return tuple(value)
+    if len(value) > MAX_AXES:
+        raise ValueError("too many axes")
+    return counts(value)
 
 
 def _read_index(file: File) -> _Index:
@@ -69,7 +69,7 @@ def _read_index(file: File) -> _Index:
             raise ValueError("an entry that is neither a tensor nor a value")
         paths = root.state.get("planner_data") or {}
         return _Index(entries, items, {key: tuple(path) for key, path in paths.items()})
-    except _DAMAGE as error:
+    except MALFORMED as error:
         raise InputError(f"{file.shown} is not the metadata of a distributed checkpoint: {error!r}") from None
 
 
@@ -98,7 +98,7 @@ class Dcp:
             dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0], str(self._folder))
             chunks = [boxes.at(_sizes(c.state["offsets"]), _sizes(c.state["sizes"])) for c in entry.state["chunks"]]
             return dtype, _sizes(entry.state["size"]), chunks
-        except _DAMAGE as error:
+        except MALFORMED as error:
             raise InputError(f"{self._folder} has damaged metadata for {key}: {error!r}") from None
 
     def tensor(self, key: str) -> Tensor:

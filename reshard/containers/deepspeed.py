@@ -3,6 +3,7 @@
 from typing import Any
 
 from reshard.containers.pickles import Call
+from reshard.containers.records import counts
 from reshard.containers.torch_files import TorchFile, plain_tensor
 from reshard.errors import InputError
 from reshard.storage.base import File
@@ -11,14 +12,8 @@ from reshard.tensors.boxes import Shape
 from reshard.tensors.sources import Stored
 
 
-def _counts(numbers: Any) -> tuple[int, ...]:
-    if not all(type(number) is int and number >= 0 for number in numbers):
-        raise ValueError("an impossible size")
-    return tuple(numbers)
-
-
 def _shapes(listed: Any) -> dict[str, Shape]:
-    return {str(name): _counts(shape) for name, shape in (listed or {}).items()}
+    return {str(name): counts(shape) for name, shape in (listed or {}).items()}
 
 
 def _view(value: Any) -> tuple[Any, ...] | None:
@@ -44,7 +39,7 @@ class ModelFile:
         self.buffers = set(map(str, value.get("buffer_names") or ()))
         self.frozen = _shapes(value.get("frozen_param_shapes"))
         self._fragments = {name: value["frozen_param_fragments"][name] for name in self.frozen}
-        self.step, self.ranks, self.model_ranks = _counts(
+        self.step, self.ranks, self.model_ranks = counts(
             [value.get("global_steps", 0), value["dp_world_size"], value.get("mp_world_size", 1)]
         )
         trained = {_view(self.module.get(name)): name for group in self.groups for name in group}
@@ -69,9 +64,9 @@ class OptimizerFile:
         if not all(map(plain_tensor, vectors)):
             raise InputError(f"{file.shown} lacks its master weights; were they offloaded to NVMe?")
         self.vectors = [saved.stored(vector) for vector in vectors]
-        self.gaps = [_counts(gaps) for gaps in value.get("param_alignment_paddings") or ()]
+        self.gaps = [counts(gaps) for gaps in value.get("param_alignment_paddings") or ()]
         count = value["partition_count"]
-        self.ranks = max(_counts(count if isinstance(count, list) else [count]))
+        self.ranks = max(counts(count if isinstance(count, list) else [count]))
         inner = value.get("optimizer_state_dict") or value.get("base_optimizer_state") or {}
         states = inner.get("state", {}) if isinstance(inner, dict) else dict(enumerate(inner))
         self.state = [f"optimizer.state.{group}.{kind}" for group, state in states.items() for kind in state]

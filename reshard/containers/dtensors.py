@@ -5,6 +5,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from reshard.containers.pickles import Call, Global
+from reshard.containers.records import counts
 from reshard.containers.torch_files import plain_tensor
 from reshard.errors import InputError
 from reshard.tensors import boxes
@@ -24,12 +25,6 @@ def _fields(state: Any) -> dict[str, Any]:
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state)
 
 
-def _shape(sizes: Any) -> Shape:
-    if not all(type(size) is int and size >= 0 for size in sizes):
-        raise ValueError("an impossible shape or offset")
-    return tuple(sizes)
-
-
 def _count(size: Any) -> int:
     """The ranks along one axis of a mesh, which is nested where several axes were flattened into it."""
     return (
@@ -39,9 +34,9 @@ def _count(size: Any) -> int:
 
 def _mesh_shape(mesh: dict[str, Any]) -> Shape:
     if ranks := plain_tensor(mesh.get("mesh")):
-        return _shape(ranks.args[2])
+        return counts(ranks.args[2])
     layout = mesh["_layout"].state
-    return _shape(
+    return counts(
         [*map(_count, [axis.state["shape"] for axis in layout["axes"]] if "axes" in layout else layout["shape"])]
     )
 
@@ -66,13 +61,13 @@ def _cut_order(name: str, placements: Sequence[Call], mesh: Shape, ndim: int) ->
 
 
 def _dtensor(name: str, value: Call) -> Held:
-    shape, fields = _shape(value.args[2][2]), _fields(value.args[3])
+    shape, fields = counts(value.args[2][2]), _fields(value.args[3])
     spec = fields["_spec"].state
     mesh = spec["mesh"].state
     if (coordinate := mesh["_coordinate_on_dim"]) is None:
         return Held(shape, [])
     sizes, box = _mesh_shape(mesh), []
-    if not len(sizes) == len(_shape(coordinate)) == len(spec["placements"]):
+    if not len(sizes) == len(counts(coordinate)) == len(spec["placements"]):
         raise ValueError("its mesh and its placements have different lengths")
     for stop, order in zip(shape, _cut_order(name, spec["placements"], sizes, len(shape))):
         start = 0
@@ -89,8 +84,8 @@ def _sharded(state: tuple[Any, ...]) -> Held:
     for shard in state[0]:
         fields = _fields(shard.state)
         place = _fields(fields["metadata"].state)
-        parts.append((boxes.at(_shape(place["shard_offsets"]), _shape(place["shard_sizes"])), fields["tensor"]))
-    return Held(_shape(_fields(state[1].state)["size"]), parts)
+        parts.append((boxes.at(counts(place["shard_offsets"]), counts(place["shard_sizes"])), fields["tensor"]))
+    return Held(counts(_fields(state[1].state)["size"]), parts)
 
 
 def held(name: str, value: Any) -> Held | None:
@@ -98,7 +93,7 @@ def held(name: str, value: Any) -> Held | None:
     if not isinstance(value, Call):
         return None
     if plain := plain_tensor(value):
-        shape = _shape(plain.args[2])
+        shape = counts(plain.args[2])
         return Held(shape, [(boxes.whole(shape), value)])
     if value.name.startswith("_rebuild_parameter"):
         return held(name, value.args[0])

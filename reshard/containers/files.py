@@ -1,5 +1,6 @@
 """The byte layout of an output file. It is fixed before any data is read, so any worker can write any part."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -51,3 +52,7 @@ class OutputFile(NamedTuple):
 
 def copied(name: str, file: File) -> OutputFile:
     return OutputFile(name, [Data(Tensor.of(Stored(file, 0, U8, (file.size,))))])
+
+
+def json_file(name: str, value: object, marker: bool = True) -> OutputFile:
+    return OutputFile(name, [(json.dumps(value, indent=2) + "\n").encode()], marker)

@@ -1,15 +1,20 @@
 """A model, apart from any layout."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from reshard.errors import InputError
-from reshard.families.config import text_config
+from reshard.families.config import rope_of, text_config
 from reshard.families.schema import EMBED, HEAD, Axes, Axis, Config, Family, Settings, Slot
 from reshard.storage.base import File
 from reshard.tensors.tensor import Tensor
+
+# The rules by which several layouts drop tensors.
+OPTIMIZER_STATE, TRAINER_STATE = "optimizer state", "trainer state"
+REBUILT_BUFFER = "a buffer that loaders rebuild"
+MTP_LAYER = "a multi-token-prediction layer"
 
 
 @dataclass
@@ -61,6 +66,11 @@ class Model:
             raise InputError(f"{why} needs the model's axes, and {cause}; {way_out} (docs/families.md adds one)")
         return self.family
 
+    def need_family_among(self, names: Sequence[str], why: str) -> Family:
+        if (family := self.need_family(why)).name not in names:
+            raise InputError(f"{why} holds {', '.join(names)}, and not {family.name}")
+        return family
+
     @cached_property
     def settings(self) -> Settings:
         # The head belongs to a wrapper, so the wrapper's word on tying comes first.
@@ -76,6 +86,13 @@ class Model:
         """The axes of every slot that the config allows, the head included."""
         return self.family.slots(self.settings) if self.family else {}
 
+    @cached_property
+    def rope_scaling(self) -> Config:
+        """The text model's, with its kind under `rope_type`; empty for none."""
+        scaling = dict(rope_of(text_config(self.config))[1] or {})
+        kind = scaling.setdefault("rope_type", scaling.pop("type", "default"))
+        return {} if kind == "default" else scaling
+
     @property
     def tied(self) -> bool:
         return HEAD not in self.tensors and bool(self.settings.get("tie_word_embeddings"))
@@ -85,6 +102,11 @@ class Model:
         if HEAD not in self.tensors and not self.tied:
             raise InputError("the model has no language-model head, and the target layout needs one")
         return self if HEAD in self.tensors else self.but(tensors={**self.tensors, HEAD: self.tensors[EMBED]})
+
+    def without_companions(self, rule: str = OPTIMIZER_STATE) -> "Model":
+        for kind, tensors in self.companions.items():
+            self.findings.drop((f"{kind}.{self.name_of(slot)}" for slot in tensors), rule)
+        return self.but(companions={})
 
     def as_stored(self, name: str) -> str:
         """One of the family's names, begun as the source began it."""

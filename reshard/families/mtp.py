@@ -1,7 +1,7 @@
 """Multi-token-prediction layers. They are numbered on from the model's own, and count among its `layers`."""
 
 from reshard.families.config import with_text
-from reshard.families.model import Model
+from reshard.families.model import MTP_LAYER, Model
 from reshard.families.schema import Settings
 
 # DeepSeek's key for their number, and transformers'.
@@ -23,7 +23,7 @@ def without_mtp(model: Model) -> Model:
         return model
     depth = model.settings.size("num_hidden_layers")
     gone = {slot: None for slot in model.tensors if (slot.layer or 0) >= depth}
-    model.findings.drop(map(model.name_of, gone), "a multi-token-prediction layer")
+    model.findings.drop(map(model.name_of, gone), MTP_LAYER)
     return model.but(
         tensors={slot: tensor for slot, tensor in model.tensors.items() if slot not in gone},
         companions={kind: {s: t for s, t in held.items() if s not in gone} for kind, held in model.companions.items()},

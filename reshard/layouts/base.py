@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from reshard.containers.files import OutputFile
+from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.storage.folder import Folder
 from reshard.tensors.tensor import Tensor
@@ -38,6 +39,17 @@ class Target(NamedTuple):
     max_shard_nbytes: int
     # The destination as it may be shown, for the loader's command.
     destination: str
+
+    def choice(self, key: str, *choices: str) -> str:
+        if (value := self.settings[key]) not in choices:
+            raise InputError(f"--set {key} takes {' or '.join(choices)}, not {value!r}")
+        return value
+
+    def counter(self, key: str, default: int, bits: int) -> int:
+        text = self.settings[key] or str(default)
+        if not re.fullmatch(r"[0-9]{1,19}", text) or int(text) >> bits:
+            raise InputError(f"--set {key} takes a whole number below 2**{bits}, not {text!r}")
+        return int(text)
 
 
 @dataclass(frozen=True)
@@ -78,7 +90,7 @@ class Layout:
     def found_in(self, folder: Folder) -> Folder | None:
         if self.find:
             return self.find(folder)
-        return folder if any(matching(folder, self.weights)) else None
+        return folder if holds(folder, self.weights) else None
 
 
 def matching(folder: Folder, patterns: Sequence[str]) -> Iterator[str]:
@@ -87,3 +99,7 @@ def matching(folder: Folder, patterns: Sequence[str]) -> Iterator[str]:
         first, _, rest = pattern.partition("/")
         for name in filter(re.compile(first).fullmatch, folder.folders if rest else folder.files):
             yield from (f"{name}/{path}" for path in matching(folder.sub(name), [rest])) if rest else [name]
+
+
+def holds(folder: Folder, patterns: Sequence[str]) -> bool:
+    return any(matching(folder, patterns))

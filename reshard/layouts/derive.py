@@ -65,7 +65,8 @@ def read_back(
     A slot that `forward` leaves out entirely is left out of the result; the caller supplies it or drops it.
     So is one of an optional row that the files lack. The regions that the format has `omitted` are read as zeros.
     """
-    expected = forward(model)
+    with sizes_as_stored(source):
+        expected = forward(model)
     missing, misshapen = [], []
     for file, tensors in expected.items():
         held = stored.get(file, {})
@@ -87,6 +88,11 @@ def read_back(
     extras: Named = {name: source.combine(name, copies[name]) for name in sorted(copies)}
     filled = {slot: _filled(source, model, slot, (omitted or {}).get(slot)) for slot in model.tensors}
     return model.but(tensors={slot: tensor for slot, tensor in filled.items() if tensor}, extras=extras)
+
+
+def read_whole(source: Source, model: Model, forward: Callable[[Model], Named], stored: Named) -> Model:
+    """`read_back` for a layout with one set of names."""
+    return read_back(source, model, lambda slots: {"": forward(slots)}, {"": stored})
 
 
 def _is_optional(pattern: Tensor) -> bool:

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from reshard.errors import InputError
-from reshard.families.model import Model
+from reshard.families.model import OPTIMIZER_STATE, REBUILT_BUFFER, Model
 from reshard.families.parts import LAYER
-from reshard.families.schema import HEAD, Config, Family, Row, Slot
-from reshard.layouts.base import Named
-from reshard.layouts.derive import read_back, skeleton
+from reshard.families.schema import HEAD, Family, Row, Slot
+from reshard.layouts.base import Named, Target
+from reshard.layouts.derive import read_whole, skeleton
 from reshard.layouts.lora.adapter import Adapter, embedded_adapter
 from reshard.layouts.lora.merge import merge
 from reshard.layouts.rules import Rule, arrange, end_to_end
@@ -72,12 +72,12 @@ def with_aliases(model: Model, named: Named) -> Named:
     }
 
 
-def from_named(source: Source, stored: Mapping[str, Tensor], config: Config | None = None) -> Model:
+def from_named(source: Source, stored: Mapping[str, Tensor]) -> Model:
     """The model that whole tensors under Hugging Face names make up, of any architecture.
 
     A LoRA adapter among them is merged.
     """
-    config = source.config() if config is None else config
+    config = source.config()
     tensors = source.sift(stored)
     is_opaque = opaque_quantisation(config)
     model = Model(None, config, findings=source.findings) if is_opaque else source.model(config, tensors)
@@ -91,9 +91,8 @@ def from_named(source: Source, stored: Mapping[str, Tensor], config: Config | No
 
 def with_adapter(source: Source, model: Model, adapter: Adapter) -> Model:
     """A model from any layout, with an adapter merged."""
-    for kind, tensors in model.companions.items():
-        model.findings.drop((f"{kind}.{model.name_of(slot)}" for slot in tensors), "optimizer state of the base model")
-    return _filled(source, *merge(source, model.but(companions={}), to_named(model), adapter))
+    model = model.without_companions(f"{OPTIMIZER_STATE} of the base model")
+    return _filled(source, *merge(source, model, to_named(model), adapter))
 
 
 def _located(source: Source, model: Model, tensors: Named) -> tuple[Model, Named]:
@@ -105,9 +104,7 @@ def _located(source: Source, model: Model, tensors: Named) -> tuple[Model, Named
         return Model(None, model.config, findings=source.findings), tensors
     model = model.but(prefixes=prefixes or {})
     buffers = re.compile("|".join(map(fnmatch.translate, [*family.buffers, "*.position_ids"])))
-    tensors = source.discard(
-        tensors, lambda name: buffers.match(name) and not is_around(model, name), "a buffer that loaders rebuild"
-    )
+    tensors = source.discard(tensors, lambda name: buffers.match(name) and not is_around(model, name), REBUILT_BUFFER)
     for alias, name in family.aliases.items():
         if copy := tensors.pop(model.as_stored(alias), None):
             name = model.as_stored(name)
@@ -132,7 +129,7 @@ def _filled(source: Source, model: Model, tensors: Named) -> Model:
     else:
         outline = skeleton(model, False)
         outline = outline.but(tensors={slot: t for slot, t in outline.tensors.items() if slot.role != HEAD.role})
-    model = read_back(source, outline, lambda slots: {"": to_named(slots, naming)}, {"": tensors})
+    model = read_whole(source, outline, lambda slots: to_named(slots, naming), tensors)
     around = {name for name in model.extras if is_around(model, name)}
     if is_wrapper(model.config) and not around:
         model.findings.note("only the text model is left, but the config is the wrapper's; --config gives another")
@@ -156,3 +153,10 @@ def _naming(model: Model, family: Family, tensors: Mapping[str, Tensor]) -> Nami
             role for role, name in family.other_names.items() if is_stored(model.as_stored(name) + ".{param}", role)
         ),
     )
+
+
+def chosen_naming(model: Model, target: Target) -> Naming:
+    """`--set experts=fused` gives the names that transformers 5 has in memory."""
+    fused = target.choice("experts", "separate", "fused") == "fused"
+    renamed = frozenset({"router"} & set(model.family.other_names)) if fused and model.family else frozenset()
+    return Naming(fused_experts=fused, renamed=renamed)

@@ -7,8 +7,8 @@ import re
 
 from reshard.errors import InputError, suggestion
 from reshard.layouts import formats
-from reshard.layouts.base import Layout, matching
-from reshard.layouts.runs import tracker_hint
+from reshard.layouts.base import Layout, holds, matching
+from reshard.layouts.trainers.runs import tracker_hint
 from reshard.storage.folder import Folder
 
 
@@ -46,6 +46,6 @@ def detect(folder: Folder, file: str | None, name: str | None) -> list[tuple[Lay
 
 def checkpoint_files(folder: Folder) -> tuple[list[str], list[str]]:
     """The markers and the weight files of any checkpoint in a folder."""
-    present = [layout for layout in layouts().values() if any(matching(folder, layout.weights))]
+    present = [layout for layout in layouts().values() if holds(folder, layout.weights)]
     markers = {path for layout in present for path in matching(folder, [*layout.markers, r"config\.json"])}
     return sorted(markers), sorted({path for layout in present for path in matching(folder, layout.weights)} - markers)

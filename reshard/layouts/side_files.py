@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from reshard.containers.files import OutputFile, copied
+from reshard.containers.files import OutputFile, copied, json_file
 from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.layouts.source import Source
@@ -116,10 +116,6 @@ def gather_side_files(source: Source, model: Model) -> Model:
         name for home in [*source.homes, *adapter] for name in _left_behind(home)
     )
     return model
-
-
-def json_file(name: str, value: object, marker: bool = True) -> OutputFile:
-    return OutputFile(name, [(json.dumps(value, indent=2) + "\n").encode()], marker)
 
 
 def _says(text: File | bytes | None, config: object) -> bool:

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from reshard.containers.fetch import Fetcher
+from reshard.errors import InputError, listed
 from reshard.families.config import text_config, with_text
 from reshard.families.model import Model
 from reshard.families.schema import EMBED, HEAD, Config
@@ -73,3 +74,12 @@ def settle_tying(source: Source, model: Model) -> Model:
     model.findings.drop([model.name_of(HEAD)], "a copy of the tied embedding")
     tensors = {slot: tensor for slot, tensor in model.tensors.items() if slot != HEAD}
     return model.but(tensors=tensors | {EMBED: source.combine(model.name_of(EMBED), [embed, head])})
+
+
+def untied(model: Model) -> Model:
+    """For trainers that keep the two apart: with a config that says so, and a head if the model has tensors."""
+    if model.tensors:
+        model = model.with_head()
+        if missing := [model.name_of(slot) for slot in model.axes if slot not in model.tensors]:
+            raise InputError(f"the target layout needs a whole language model, and this one lacks:{listed(missing)}")
+    return model.but(config=with_tying(model.config, False)) if model.settings.get(_TIE) else model

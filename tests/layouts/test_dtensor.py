@@ -46,7 +46,7 @@ def test_the_sample_reads_bit_for_bit_from_any_of_its_folders(path, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: (f / rank(3)).unlink(), rf"lacks files of its 4 ranks.*\s+{rank(3)}"),
+        (lambda f: (f / rank(3)).unlink(), rf"lacks rank files:\s+{rank(3)}\s+Its save has 4"),
         (lambda f: shutil.copy(f / rank(0), f / rank(0, 2)), "world sizes 2 and 4"),
         (lambda f: shutil.copy(f / rank(0), f / rank(4)), "different saves"),
         (lambda f: shutil.copy(f / rank(0), f / rank(1)), "has a hole"),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import reshard
 from reshard.errors import InputError, ValuesError
-from reshard.layouts.meta_params import _ffn_params
+from reshard.layouts.meta.params import _ffn_params
 from tests.support import models
 from tests.support.outside import sample
 
@@ -124,7 +124,10 @@ def test_any_width_has_a_rule(dim, width):
     [
         (lambda f: (f / "consolidated.01.pth").unlink(), r"lacks rank files:\s+consolidated.01.pth"),
         (lambda f: (f / "consolidated.00.pth").unlink(), "consolidated.00.pth is missing"),
-        (lambda f: shutil.copy(f / "consolidated.01.pth", f / "consolidated.02.pth"), "two saves"),
+        (
+            lambda f: shutil.copy(f / "consolidated.01.pth", f / "consolidated.02.pth"),
+            "than the 2 of its save.*different saves",
+        ),
         (lambda f: (f / "params.json").unlink(), "no params.json.*--config"),
         (lambda f: edit_params(f, n_layers=4), r"missing:\s+layers"),
         (lambda f: edit_params(f, n_layers=2), r"no place for these tensors:\s+layers\.2"),

@@ -190,7 +190,7 @@ def test_rope_scaling_is_refused(real, tmp_path, rope):
     [
         (lambda f: (f / file_name(1, 2, 1, 2)).unlink(), "lacks rank files:\n.*=1_2_pp_rank_world_size=1_2"),
         (lambda f: (f / file_name(0, 1, 0, 1)).touch(), "tp 1 x pp 1 and tp 2 x pp 2"),
-        (lambda f: (f / file_name(2, 2, 0, 2)).touch(), "ranks that its save does not have"),
+        (lambda f: (f / file_name(2, 2, 0, 2)).touch(), "more rank files than the 4 of its save"),
         (lambda f: (f / file_name(0, 2, 0, 2)).write_bytes(b"PK"), "cut short"),
         (lambda f: (f / "config.json").unlink(), "does not record the number of heads"),
         (lambda f: configure(f, num_key_value_heads=2), "other shapes"),

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import reshard
 from reshard.containers.fetch import materialise
 from reshard.errors import InputError
-from reshard.layouts.zero_partitions import by_group, by_parameter
+from reshard.layouts.trainers.zero_partitions import by_group, by_parameter
 from tests.support import models
 from tests.support.arrays import store_arrays
 from tests.support.outside import sample
@@ -118,9 +118,9 @@ def test_model_files_that_do_not_fit_are_refused(entries, message, tmp_path):
 @pytest.mark.parametrize(
     ("stage", "damage", "message"),
     [
-        (2, lambda f: (f / optimizer(2)).unlink(), rf"lacks files of its 3 ranks.*\s+{optimizer(2)}"),
+        (2, lambda f: (f / optimizer(2)).unlink(), rf"lacks rank files:\s+{optimizer(2)}\s+Its save has 3"),
         (2, lambda f: (f / MODEL).unlink(), f"has neither {MODEL}"),
-        (3, lambda f: (f / f"zero_pp_rank_0_{MODEL}").unlink(), rf"lacks files.*\s+zero_pp_rank_0_{MODEL}"),
+        (3, lambda f: (f / f"zero_pp_rank_0_{MODEL}").unlink(), rf"lacks rank files:\s+zero_pp_rank_0_{MODEL}"),
         (2, lambda f: shutil.copy(f / optimizer(0), f / optimizer(3)), "different saves"),
         (2, lambda f: shutil.copy(f / optimizer(0), f / optimizer(0, "")), "with and without bf16_"),
         (2, lambda f: shutil.copy(f / optimizer(2), f / optimizer(0)), f"{optimizer(0)}: .* different saves"),

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import reshard
-from reshard.layouts.vllm_keys import KEY_SETS
+from reshard.layouts.vllm.keys import KEY_SETS
 from tests.support import models, vllm_models
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]

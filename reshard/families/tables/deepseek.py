@@ -48,11 +48,11 @@ def is_sparse(settings: Settings, layer: int) -> bool:
     return layer >= first and layer % settings.size("moe_layer_freq", default=1) == 0
 
 
-def _dense(settings: Settings, layer: int) -> bool:
+def is_dense(settings: Settings, layer: int) -> bool:
     return not is_sparse(settings, layer)
 
 
-def _shares(settings: Settings, layer: int) -> bool:
+def has_shared(settings: Settings, layer: int) -> bool:
     return is_sparse(settings, layer) and bool(settings.get("n_shared_experts"))
 
 
@@ -85,7 +85,7 @@ def _rows(router_bias: Condition) -> tuple[Row, ...]:
         Row("attn.kv_a_norm", _ATTN + "kv_a_layernorm", ("kv_lora",)),
         Row("attn.kv_b", _ATTN + "kv_b_proj", ("kv_b_heads", "kv_lora"), fp8=True),
         Row("attn.o", _ATTN + "o_proj", ("hidden", "v_heads"), "attention_bias", fp8=True),
-        *gated_mlp(when=_dense, bias="mlp_bias"),
+        *gated_mlp(when=is_dense, bias="mlp_bias"),
         Row("router", LAYER + "mlp.gate", ("experts", "hidden"), when=is_sparse),
         Row(
             "router_bias",
@@ -96,7 +96,7 @@ def _rows(router_bias: Condition) -> tuple[Row, ...]:
             keep_f32=True,
         ),
         *gated_mlp("expert", "mlp.experts.{expert}", "expert_ffn", when=is_sparse),
-        *gated_mlp("shared", "mlp.shared_experts", "shared_ffn", bias="mlp_bias", when=_shares),
+        *gated_mlp("shared", "mlp.shared_experts", "shared_ffn", bias="mlp_bias", when=has_shared),
     )
 
 

@@ -15,6 +15,7 @@ from reshard.families.parts import (
     gated_mlp,
 )
 from reshard.families.schema import Axis, Config, Family, Row, Settings
+from reshard.families.tables import deepseek
 
 
 def _sizes(settings: Settings) -> dict[str, Axis]:
@@ -97,15 +98,6 @@ def _deepseek_sizes(settings: Settings) -> dict[str, Axis]:
     return sizes | {"shared_ffn": Axis("ffn", shared * sizes["expert_ffn"].count)}
 
 
-def _deepseek_sparse(settings: Settings, layer: int) -> bool:
-    first, step = settings.size("first_k_dense_replace", default=0, least=0), settings.size("moe_layer_freq", default=1)
-    return layer >= first and layer % step == 0
-
-
-def _deepseek_shared(settings: Settings, layer: int) -> bool:
-    return _deepseek_sparse(settings, layer) and bool(settings.get("n_shared_experts"))
-
-
 # The first DeepSeekMoE, which has none of the later models' latent attention.
 DEEPSEEK_MOE = Family(
     "deepseek_moe",
@@ -113,10 +105,10 @@ DEEPSEEK_MOE = Family(
         *ENDS,
         *NORMS,
         *attention("attention_bias", "attention_bias"),
-        *gated_mlp(when=lambda settings, layer: not _deepseek_sparse(settings, layer)),
-        Row("router", LAYER + "mlp.gate", ("experts", "hidden"), when=_deepseek_sparse),
-        *gated_mlp("expert", "mlp.experts.{expert}", "expert_ffn", when=_deepseek_sparse),
-        *gated_mlp("shared", "mlp.shared_experts", "shared_ffn", when=_deepseek_shared),
+        *gated_mlp(when=deepseek.is_dense),
+        Row("router", LAYER + "mlp.gate", ("experts", "hidden"), when=deepseek.is_sparse),
+        *gated_mlp("expert", "mlp.experts.{expert}", "expert_ffn", when=deepseek.is_sparse),
+        *gated_mlp("shared", "mlp.shared_experts", "shared_ffn", when=deepseek.has_shared),
     ),
     _deepseek_sizes,
     model_types=("deepseek",),

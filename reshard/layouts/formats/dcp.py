@@ -1,27 +1,23 @@
 """PyTorch Distributed Checkpoints, as FSDP, FSDP2 and torchtitan save them."""
 
 import re
-from typing import TYPE_CHECKING
 
+from reshard.containers.dcp import CHUNK_FILES, Dcp, dcp_files, read_dcp
 from reshard.errors import InputError, suggestion
-from reshard.families.model import Model
+from reshard.families.model import OPTIMIZER_STATE, TRAINER_STATE, Model
 from reshard.families.schema import EMBED
-from reshard.layouts.base import Layout, Named, Output, Target, matching
-from reshard.layouts.formats.hf import chosen_naming
-from reshard.layouts.hf_names import to_named
-from reshard.layouts.runs import add_homes, below
+from reshard.layouts.base import Layout, Named, Output, Target, holds
+from reshard.layouts.hf_names import chosen_naming, to_named
 from reshard.layouts.scales import scales_apart
 from reshard.layouts.source import Source
-from reshard.layouts.titan_names import to_titan
-from reshard.layouts.trained import OPTIMIZER_STATE, TRAINER_STATE, from_trained
+from reshard.layouts.trainers.runs import add_homes, below
+from reshard.layouts.trainers.state_dicts import from_trained
+from reshard.layouts.trainers.titan import to_titan
 from reshard.layouts.tying import is_language_model
 from reshard.storage.folder import Folder
 
-if TYPE_CHECKING:
-    from reshard.containers.dcp import Dcp
-
 _METADATA = r"(__\d+)?\.metadata"
-_FILES = (r".+\.distcp", _METADATA)
+_FILES = (CHUNK_FILES, _METADATA)
 # Where Accelerate, and so transformers' Trainer, puts a sharded model.
 _ACCELERATE = "pytorch_model_fsdp_0"
 # The keys under which trainers nest their state dicts.
@@ -33,18 +29,18 @@ _NAMES = ("hf", "torchtitan", "torchtitan-0.2")
 
 def find(folder: Folder) -> Folder | None:
     """torchtitan keeps no tracker, so its folder of steps is followed only while there is just one."""
-    if not any(matching(folder, _FILES)):
+    if not holds(folder, _FILES):
         steps = [name for name in folder.folders if re.fullmatch(r"step-\d+", name)]
         folder = below(folder, steps[0] if len(steps) == 1 else _ACCELERATE)
-    return folder if any(matching(folder, _FILES)) and "metadata.json" not in folder.files else None
+    return folder if holds(folder, _FILES) and "metadata.json" not in folder.files else None
 
 
-def _nesting(dcp: "Dcp", key: str) -> list[str]:
+def _nesting(dcp: Dcp, key: str) -> list[str]:
     """The keys of the dicts around an item."""
     return [str(part) for part in dcp.planner_data.get(key, ())[:-1]]
 
 
-def _state_rules(dcp: "Dcp") -> dict[str, str]:
+def _state_rules(dcp: Dcp) -> dict[str, str]:
     """Why each item that is not a weight is left out. An optimizer of any name is known by its `param_groups`."""
     keys = dcp.tensor_keys + dcp.value_keys
     roots = {match[1] for key in dcp.value_keys if (match := re.match(r"((?:[^.]+\.)*?)param_groups\b", key))}
@@ -59,7 +55,7 @@ def _state_rules(dcp: "Dcp") -> dict[str, str]:
     return rules
 
 
-def _model_prefix(dcp: "Dcp", keys: list[str]) -> str:
+def _model_prefix(dcp: Dcp, keys: list[str]) -> str:
     """That of the only state dict, or else of the only one named like a model."""
     roots = {tuple(_nesting(dcp, key)) for key in keys}
     if len(roots) > 1:
@@ -69,8 +65,6 @@ def _model_prefix(dcp: "Dcp", keys: list[str]) -> str:
 
 
 def read(source: Source) -> Model:
-    from reshard.containers.dcp import read_dcp
-
     add_homes(source, part_of_parent=source.folder.location.name == _ACCELERATE)
     dcp = read_dcp(source.folder, source.combine)
     rules = _state_rules(dcp)
@@ -97,8 +91,6 @@ def _state_dict(model: Model, target: Target) -> Named:
 
 
 def write(model: Model, target: Target) -> Output:
-    from reshard.containers.dcp import dcp_files
-
     state, nesting = _state_dict(model, target), target.settings["key"]
     if target.settings["names"] != "hf":
         if nesting not in ("", "model"):

@@ -2,6 +2,7 @@
 
 import re
 
+from reshard.containers.files import json_file
 from reshard.containers.safetensors import read_header, safetensors_file
 from reshard.errors import DoesNotFitError, InputError, listed
 from reshard.families.model import Model
@@ -10,11 +11,11 @@ from reshard.families.quantisation import quantisation_of, with_block_fp8, witho
 from reshard.families.schema import Config
 from reshard.families.tables.deepseek import FAMILIES
 from reshard.layouts.base import Layout, Named, Output, Parallel, Target
-from reshard.layouts.deepseek_config import from_inference_config, is_inference_config, to_inference_config
+from reshard.layouts.deepseek.config import from_inference_config, is_inference_config, to_inference_config
 from reshard.layouts.derive import read_back, skeleton
+from reshard.layouts.refusals import require_ranks
 from reshard.layouts.rules import Rule, arrange
 from reshard.layouts.scales import scales_apart, with_scales
-from reshard.layouts.side_files import json_file
 from reshard.layouts.source import Source
 from reshard.layouts.spread import Spread
 from reshard.storage.folder import read_json
@@ -114,12 +115,8 @@ def write(model: Model, target: Target) -> Output:
 
 def _rank_files(source: Source) -> list[str]:
     """The files of one whole set: the folder's only one, or that of the file given as the source."""
-    found = [
-        match
-        for name in ([source.file] if source.file else source.folder.files)
-        if (match := re.fullmatch(_FILE, name))
-    ]
-    counts = sorted({int(match[2]) for match in found})
+    names = [source.file] if source.file else source.folder.files
+    counts = sorted({int(match[2]) for name in names if (match := re.fullmatch(_FILE, name))})
     if not counts:
         raise InputError(f"{source.folder} has no rank files such as {_file_name(0, 8)}")
     if len(counts) > 1:
@@ -127,12 +124,9 @@ def _rank_files(source: Source) -> list[str]:
             f"{source.folder} holds rank files for {' and '.join(map(str, counts))} ranks; "
             f"name one file of a set, such as {_file_name(0, counts[0])}, as SRC"
         )
-    names = [_file_name(rank, counts[0]) for rank in range(counts[0])]
-    if missing := [name for name in names if name not in source.folder.files]:
-        raise InputError(f"{source.folder} lacks rank files:{listed(missing)}")
-    if strays := [match[0] for match in found if int(match[1]) >= counts[0]]:
-        raise InputError(f"{source.folder} holds more rank files than their names allow:{listed(strays)}")
-    return names
+    [count] = counts
+    present = [name for name in source.folder.files if (match := re.fullmatch(_FILE, name)) and int(match[2]) == count]
+    return require_ranks(source.folder, present, count, lambda rank: _file_name(rank, count))
 
 
 def _config(source: Source, first: Named) -> Config:
@@ -156,15 +150,9 @@ def read(source: Source) -> Model:
     headers = source.folder.read_each(names, read_header)
     stored = {name: source.sift(headers[name].tensors) for name in names}
     model = source.model(_config(source, stored[names[0]]))
-    if (family := model.need_family("the deepseek layout")).name not in _FAMILIES:
-        raise InputError(f"the deepseek layout holds {', '.join(_FAMILIES)}, but the config is of {family.name}")
+    model.need_family_among(_FAMILIES, "the deepseek layout")
     stored = {name: with_scales(tensors, model.config, _SCALE) for name, tensors in stored.items()}
-    try:
-        model = read_back(source, skeleton(model, head=True), lambda slots: _ranks(slots, len(names)), stored)
-    except DoesNotFitError as error:
-        raise InputError(
-            f"{source.folder} has {len(names)} rank files, which its config does not allow: {error}"
-        ) from None
+    model = read_back(source, skeleton(model, head=True), lambda slots: _ranks(slots, len(names)), stored)
     return model.but(parallel={"tp": len(names), "ep": len(names)})
 
 

@@ -1,23 +1,24 @@
 """A `torch.save` of its sharded state dict by every rank, as verl's FSDP workers write."""
 
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from reshard.containers.dtensors import held
+from reshard.containers.records import expecting
+from reshard.containers.torch_files import TorchFile, flattened
 from reshard.errors import InputError
-from reshard.families.model import Model
-from reshard.layouts.base import Layout, matching
-from reshard.layouts.runs import HF_FOLDER, add_homes, verl_actor
+from reshard.families.model import OPTIMIZER_STATE, TRAINER_STATE, Model
+from reshard.layouts.base import Layout, holds, matching
+from reshard.layouts.refusals import require_ranks
 from reshard.layouts.source import Source
-from reshard.layouts.trained import OPTIMIZER_STATE, TRAINER_STATE, expecting, from_trained, require_ranks
+from reshard.layouts.trainers.runs import HF_FOLDER, add_homes, verl_actor
+from reshard.layouts.trainers.state_dicts import from_trained
 from reshard.storage.base import File
 from reshard.storage.folder import Folder
 from reshard.storage.stores import concurrently
 from reshard.tensors import boxes
 from reshard.tensors.assemble import Region, assemble
 from reshard.tensors.boxes import Box, Shape
-
-if TYPE_CHECKING:
-    from reshard.containers.torch_files import TorchFile
 
 _RANK = r"_world_size_(\d{1,9})_rank_(\d{1,9})\.pt"
 _MODEL, _OPTIMIZER, _EXTRA = (kind + _RANK for kind in ("model", "optim", "extra_state"))
@@ -26,7 +27,7 @@ _MODEL, _OPTIMIZER, _EXTRA = (kind + _RANK for kind in ("model", "optim", "extra
 class _Part(NamedTuple):
     name: str
     box: Box
-    saved: "TorchFile"
+    saved: TorchFile
     pickled: Any
 
     def region(self) -> Region:
@@ -48,14 +49,11 @@ class _RankFile(NamedTuple):
 
 
 def find(folder: Folder) -> Folder | None:
-    inner = folder if any(matching(folder, [_MODEL])) else verl_actor(folder)
-    return inner if any(matching(inner, [_MODEL])) else None
+    inner = folder if holds(folder, [_MODEL]) else verl_actor(folder)
+    return inner if holds(inner, [_MODEL]) else None
 
 
 def _read_rank(file: File) -> _RankFile:
-    from reshard.containers.dtensors import held
-    from reshard.containers.torch_files import TorchFile, flattened
-
     saved = TorchFile(file)
     if not isinstance(saved.value, dict):
         raise InputError(f"{file.shown} does not hold a state dict")
@@ -70,9 +68,9 @@ def _read_rank(file: File) -> _RankFile:
 
 def _file_names(source: Source) -> list[str]:
     """Those of every rank of one save: that of the file that the user named, if any."""
-    found = [(int(m[1]), int(m[2])) for name in source.folder.files if (m := re.fullmatch(_MODEL, name))]
+    found = {name: int(match[1]) for name in source.folder.files if (match := re.fullmatch(_MODEL, name))}
     named = re.fullmatch(_MODEL, source.file or "")
-    sizes = [int(named[1])] if named else sorted({size for size, _ in found})
+    sizes = [int(named[1])] if named else sorted(set(found.values()))
     if not sizes:
         raise InputError(f"{source.folder} has no files named model_world_size_<W>_rank_<r>.pt")
     if len(sizes) > 1:
@@ -80,16 +78,15 @@ def _file_names(source: Source) -> list[str]:
             f"{source.folder} mixes files of different saves, with world sizes {' and '.join(map(str, sizes))}; "
             "name one file of the right save as SRC"
         )
-    template = f"model_world_size_{sizes[0]}_rank_{{}}.pt"
-    require_ranks(source, template, [rank for size, rank in found if size == sizes[0]], sizes[0])
-    return [template.format(rank) for rank in range(sizes[0])]
+    present = [name for name, size in found.items() if size == sizes[0]]
+    return require_ranks(source.folder, present, sizes[0], f"model_world_size_{sizes[0]}_rank_{{}}.pt".format)
 
 
 def read(source: Source) -> Model:
     folder = source.folder
     add_homes(source)
     files = folder.read_each(_file_names(source), _read_rank)
-    if any(matching(folder, [_EXTRA])) and not source.config_file():
+    if holds(folder, [_EXTRA]) and not source.config_file():
         raise InputError(
             f"{folder}/{HF_FOLDER}/config.json is missing, which verl writes after the weights; "
             "if the save has finished, give a config with --config"

@@ -7,14 +7,15 @@ import numpy as np
 
 from reshard.containers.torch_files import TorchFile, torch_file
 from reshard.errors import InputError
-from reshard.families.model import Model
+from reshard.families.model import REBUILT_BUFFER, Model
 from reshard.layouts.base import Layout, Named, Output, Target
-from reshard.layouts.derive import read_back, skeleton
-from reshard.layouts.gptj_configs import gptj_outline
+from reshard.layouts.derive import read_whole, skeleton
+from reshard.layouts.gptj.config import gptj_outline
+from reshard.layouts.gptj.order import in_jax_order
+from reshard.layouts.refusals import refuse_fp8
 from reshard.layouts.rules import Rule, arrange
 from reshard.layouts.source import Source
-from reshard.layouts.trainer_config import refuse_fp8
-from reshard.layouts.untying import untied
+from reshard.layouts.tying import untied
 from reshard.storage.base import File
 from reshard.storage.folder import inside
 from reshard.tensors.boxes import Box
@@ -63,13 +64,12 @@ class _CausalMask(Computed):
 
 def _parameters(model: Model) -> Named:
     named = arrange(model, (_EMBEDDING, *_LAYER_RULES, *_HEAD_RULES), model.tensors)
-    layers = sorted(range(model.sizes["layers"].count), key=str)
-    inner = [rule.name.format(layer=layer) for layer in layers for rule in _LAYER_RULES]
+    inner = in_jax_order(_LAYER_RULES, model.sizes["layers"].count)
     return {name: named[name] for name in (_EMBEDDING.name, *inner, *(rule.name for rule in _HEAD_RULES))}
 
 
 def write(model: Model, target: Target) -> Output:
-    refuse_fp8(model.tensors.values(), "the gptj-split layout has no place for FP8 weights; use --dtype bf16")
+    refuse_fp8(model, "the gptj-split layout")
     model = untied(model)
     state = _parameters(model)
     mask = Tensor.of(_CausalMask(F32, (model.sizes["positions"].size,) * 2)).unsqueeze(0).unsqueeze(0)
@@ -101,11 +101,11 @@ def read(source: Source) -> Model:
     files = source.folder.read_each(dict.fromkeys(index.values()), _bare_tensor)
     tensors = source.sift({name: files[path] for name, path in index.items()})
     buffers = (".attention.bias", ".attention.masked_bias")
-    tensors = source.discard(tensors, lambda name: name.endswith(buffers), "a buffer that loaders rebuild")
+    tensors = source.discard(tensors, lambda name: name.endswith(buffers), REBUILT_BUFFER)
     found = dict(zip(("vocab_size", "n_embd"), tensors[_EMBEDDING.name].shape)) if _EMBEDDING.name in tensors else {}
     layers = {name.split(".")[2] for name in tensors if name.startswith("transformer.h.")}
     model = gptj_outline(source, found | ({"n_layer": len(layers)} if layers else {}))
-    return read_back(source, skeleton(model, head=True), lambda slots: {"": _parameters(slots)}, {"": tensors})
+    return read_whole(source, skeleton(model, head=True), _parameters, tensors)
 
 
 LAYOUT = Layout("gptj-split", (r"m\.pt", r"b\d+\.pt"), read, write, markers=(r"m\.pt",), families=("gptj",))

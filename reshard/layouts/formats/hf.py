@@ -1,18 +1,16 @@
 """Hugging Face folders: one weights file, or several with an index."""
 
 import re
-from collections.abc import Iterator
 
-from reshard.containers.safetensors import read_header, safetensors_file
+from reshard.containers.files import json_file
+from reshard.containers.safetensors import safetensors_file
 from reshard.errors import InputError, listed
 from reshard.families.model import Model
-from reshard.layouts.base import Layout, Named, Output, Target, matching
-from reshard.layouts.hf_names import Naming, from_named, to_named, with_aliases
-from reshard.layouts.runs import HF_FOLDER, below, note_followed, verl_actor
-from reshard.layouts.scales import scales_apart
-from reshard.layouts.side_files import json_file
+from reshard.layouts.base import Layout, Named, Output, Target, holds
+from reshard.layouts.hf_names import chosen_naming, from_named, to_named, with_aliases
 from reshard.layouts.source import Source
-from reshard.storage.base import File
+from reshard.layouts.trainers.runs import HF_FOLDER, below, note_followed, verl_actor
+from reshard.layouts.weight_files import read_tensors, shards
 from reshard.storage.folder import Folder, read_json
 
 _INDEX = "model.safetensors.index.json"
@@ -21,15 +19,6 @@ _ENTRIES = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_model.bin
 _VARIANT_ENTRY = r"model\.[^.]+\.safetensors|model\.safetensors\.index\.[^.]+\.json"
 _SHARDS = (r"model(\.[^.]+)?(-\d+-of-\d+)?\.safetensors", r"pytorch_model(-\d+-of-\d+)?\.bin")
 _INDEXES = (r"model\.safetensors\.index(\.[^.]+)?\.json", r"pytorch_model\.bin\.index\.json")
-
-
-def read_tensors(file: File) -> Named:
-    """The tensors of one weights file."""
-    if file.name.lower().endswith(".safetensors"):
-        return read_header(file).tensors
-    from reshard.containers.torch_files import read_state_dict
-
-    return read_state_dict(file)
 
 
 def _entry(source: Source) -> str:
@@ -65,10 +54,8 @@ def _indexed(source: Source, index: str) -> Named:
     tensors = {name: files[file][name] for name, file in weight_map.items()}
     for file, held in files.items():
         for name in held:
-            if name not in weight_map:
+            if weight_map.get(name) != file:
                 tensors[name] = source.combine(name, [tensors[name], held[name]]) if name in tensors else held[name]
-            elif weight_map[name] != file:
-                tensors[name] = source.combine(name, [tensors[name], held[name]])
     return tensors
 
 
@@ -80,43 +67,15 @@ def read_stored(source: Source) -> Named:
 
 def find(folder: Folder) -> Folder | None:
     """verl may save whole weights in a folder of their own, beside its ranks' files."""
-    if any(matching(folder, LAYOUT.weights)):
+    if holds(folder, LAYOUT.weights):
         return folder
     inner = below(verl_actor(folder), HF_FOLDER)
-    return inner if any(matching(inner, LAYOUT.weights)) else None
+    return inner if holds(inner, LAYOUT.weights) else None
 
 
 def read(source: Source) -> Model:
     note_followed(source)
     return from_named(source, read_stored(source))
-
-
-def _natural(name: str) -> list[str | int]:
-    return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"(\d{1,18})", name))]
-
-
-def shards(tensors: Named, max_nbytes: int) -> Iterator[Named]:
-    """Runs of tensors, layer by layer, that fill a file each. A weight stays with its scale."""
-    shard: Named = {}
-    nbytes = 0
-    for name in sorted(tensors, key=_natural):
-        stored = scales_apart({name: tensors[name]})
-        size = sum(tensor.nbytes for tensor in stored.values())
-        if shard and nbytes + size > max_nbytes:
-            yield shard
-            shard, nbytes = {}, 0
-        shard |= stored
-        nbytes += size
-    yield shard
-
-
-def chosen_naming(model: Model, target: Target) -> Naming:
-    """`--set experts=fused` gives the names that transformers 5 has in memory."""
-    if target.settings["experts"] not in ("separate", "fused"):
-        raise InputError("--set experts takes separate or fused")
-    fused = target.settings["experts"] == "fused"
-    renamed = frozenset({"router"} & set(model.family.other_names)) if fused and model.family else frozenset()
-    return Naming(fused_experts=fused, renamed=renamed)
 
 
 def write(model: Model, target: Target) -> Output:

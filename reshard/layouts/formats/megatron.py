@@ -3,26 +3,26 @@
 import re
 import shlex
 
-from reshard.containers.dcp import METADATA
+from reshard.containers.dcp import CHUNK_FILES, METADATA
 from reshard.containers.files import OutputFile
-from reshard.errors import InputError, StorageError, StoreUnavailableError
+from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.mtp import without_mtp
 from reshard.layouts.base import Layout, Named, Output, Target
-from reshard.layouts.derive import read_back, skeleton
+from reshard.layouts.derive import read_whole, skeleton
 from reshard.layouts.megatron import dist, settings
+from reshard.layouts.megatron.config import to_config
 from reshard.layouts.megatron.flags import model_flags, sparse_layers
 from reshard.layouts.megatron.legacy import RANK_FOLDER, Ranks
 from reshard.layouts.megatron.names import EMBEDDING, OUTPUT, is_latent, rules
+from reshard.layouts.refusals import refuse_fp8, refuse_unclaimed
 from reshard.layouts.rules import arrange
-from reshard.layouts.runs import HF_FOLDER, ITERATION_TRACKER, note_followed, tracked, verl_actor
 from reshard.layouts.source import Source
-from reshard.layouts.trainer_config import Fields, refuse_fp8, refuse_unclaimed
+from reshard.layouts.trainers.fields import Fields
+from reshard.layouts.trainers.runs import HF_FOLDER, ITERATION_TRACKER, note_followed, open_parent, tracked, verl_actor
 from reshard.storage.folder import Folder
-from reshard.tensors.dtypes import F32
-from reshard.tensors.ops import total
-from reshard.tensors.sources import Constant
-from reshard.tensors.tensor import Tensor
+from reshard.tensors.dtypes import F32, FP8
+from reshard.tensors.ops import full, total
 
 _RELEASE, _RUN_CONFIG = "release", "run_config.yaml"
 # Where verl and NeMo put the checkpoint within a step's folder.
@@ -42,7 +42,6 @@ _FAMILIES = (
 )
 # More padding rows than this, unless the checkpoint's settings account for them, mean another model's config.
 _MAX_PADDING = 8192
-_ONE = Constant(F32, 0x3F800000)
 
 
 def _has_ranks(folder: Folder) -> bool:
@@ -74,21 +73,12 @@ def _add_homes(source: Source) -> None:
     while source.config_file() is None:
         if HF_FOLDER in folder.folders:
             source.homes.append(folder.sub(HF_FOLDER))
-        parent = folder.parent if _INNER.fullmatch(folder.location.name) else None
-        if parent is None or not _is_listable(parent):
+        parent = open_parent(folder) if _INNER.fullmatch(folder.location.name) else None
+        if parent is None:
             return
         if ITERATION_TRACKER in parent.files and "config.json" in parent.files:
             source.homes.append(parent)
         folder = parent
-
-
-def _is_listable(folder: Folder) -> bool:
-    try:
-        return bool(folder.folders)
-    except StoreUnavailableError:
-        raise
-    except StorageError:  # Access may have been granted to the source alone.
-        return False
 
 
 def _gives_run_config(source: Source) -> bool:
@@ -117,15 +107,14 @@ def _model(source: Source, args: Fields | None, stored_vocab: int) -> Model:
         raise InputError(f"{source.folder} has no args and no {_RUN_CONFIG}; give the model's config with --config")
     if args and not (config if source.given_config else "model_type" in config):
         vocab = settings.true_vocabulary(args)
-        config = settings.to_config(args, min(filter(None, (vocab, stored_vocab)), default=1))
+        config = to_config(args, min(filter(None, (vocab, stored_vocab)), default=1))
         padding = "" if vocab else ", and its vocabulary includes any padding"
         source.findings.note(
             f"the config is made from {args.origin}: it has no token ids{padding}; "
             "--config gives a Hugging Face config instead"
         )
     model = without_mtp(source.model(config))
-    if (family := model.need_family("the megatron layout").name) not in _FAMILIES:
-        raise InputError(f"the megatron layout holds {', '.join(_FAMILIES)}, and not {family}")
+    model.need_family_among(_FAMILIES, "the megatron layout")
     _refuse_rope_in_halves(model)
     if args:
         settings.check_against(model, args)
@@ -152,7 +141,7 @@ def _without_padding(source: Source, model: Model, args: Fields | None, tensors:
 def _with_gammas(source: Source, tensors: Named) -> Named:
     source.findings.note("the norms are stored as gamma - 1, so 1 is added, and the sum rounded to their dtype")
     norms = {name: tensor for name, tensor in tensors.items() if name.endswith("layernorm.weight")}
-    return tensors | {name: total(name, [norm, Tensor.filled(_ONE, norm.shape)]) for name, norm in norms.items()}
+    return tensors | {name: total(name, [norm, full(1, F32, norm.shape)]) for name, norm in norms.items()}
 
 
 def _rotates_pairs(model: Model, args: Fields | None) -> bool:
@@ -177,13 +166,14 @@ def read(source: Source) -> Model:
         tensors, common, shown = dist.load(source)
         args = args or settings.from_args(common, shown)
         model = _model(source, args, sum(tensors[EMBEDDING].shape[:1]) if EMBEDDING in tensors else 0)
-    refuse_fp8(tensors.values(), f"{folder} holds FP8 parameters, which the megatron layout does not cover")
+    if any(tensor.dtype in FP8 for tensor in tensors.values()):
+        raise InputError(f"{folder} holds FP8 parameters, which the megatron layout does not cover")
     tensors = _without_padding(source, model, args, tensors)
     if args and args.get("layernorm_zero_centered_gamma"):
         tensors = _with_gammas(source, tensors)
     table = rules(model, pairs=_rotates_pairs(model, args))
-    outline = skeleton(model, head=OUTPUT in tensors or not model.settings.get("tie_word_embeddings"))
-    model = read_back(source, outline, lambda slots: {"": arrange(slots, table, slots.tensors)}, {"": tensors})
+    outline = skeleton(model, head=OUTPUT in tensors or not model.tied)
+    model = read_whole(source, outline, lambda slots: arrange(slots, table, slots.tensors), tensors)
     refuse_unclaimed(model, folder)
     kinds = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
     sizes = {size: args.size(f"{kind}_model_parallel_size", default=1) for size, kind in kinds.items() if args}
@@ -191,13 +181,11 @@ def read(source: Source) -> Model:
 
 
 def write(model: Model, target: Target) -> Output:
-    refuse_fp8(model.tensors.values(), "the megatron layout has no place for FP8 weights; use --dtype bf16")
+    refuse_fp8(model, "the megatron layout")
     model = without_mtp(model)
     _refuse_rope_in_halves(model)
     model.with_head()  # Refuses a bare base model.
-    alike, layers = len(set(sparse_layers(model))) == 1, target.settings["layers"]
-    if layers not in ("auto", "separate"):
-        raise InputError("--set layers takes auto or separate")
+    alike, layers = len(set(sparse_layers(model))) == 1, target.choice("layers", "auto", "separate")
     loader = f"Megatron-LM, at any parallel sizes: --load {shlex.quote(target.destination)} {model_flags(model)}"
     state = dist.state_dict(model, stacked=alike and layers == "auto")
     files = [file._replace(name=f"{_RELEASE}/{file.name}") for file in dist.files(state, target.max_shard_nbytes)]
@@ -206,7 +194,7 @@ def write(model: Model, target: Target) -> Output:
 
 LAYOUT = Layout(
     "megatron",
-    (rf"{_RELEASE}/.+\.distcp", f"{_RELEASE}/{re.escape(dist.COMMON)}"),
+    (f"{_RELEASE}/{CHUNK_FILES}", f"{_RELEASE}/{re.escape(dist.COMMON)}"),
     read,
     write,
     markers=tuple(map(re.escape, (ITERATION_TRACKER, f"{_RELEASE}/{METADATA}", f"{_RELEASE}/{dist.MARKER}"))),

@@ -9,15 +9,16 @@ import numpy as np
 from reshard.containers.fetch import Fetcher, materialise
 from reshard.containers.npz import npz_file, read_npz
 from reshard.errors import InputError, listed
-from reshard.families.model import Model
+from reshard.families.model import OPTIMIZER_STATE, Model
 from reshard.families.schema import EMBED, Slot
 from reshard.layouts.base import Layout, Named, Output, Parallel, Target
 from reshard.layouts.derive import read_back, skeleton
-from reshard.layouts.gptj_configs import check_expressible, gptj_outline
+from reshard.layouts.gptj.config import check_expressible, gptj_outline
+from reshard.layouts.gptj.order import in_jax_order
 from reshard.layouts.rules import Rule, arrange
 from reshard.layouts.source import Source
 from reshard.layouts.spread import Spread, first_stages_longer
-from reshard.layouts.untying import untied
+from reshard.layouts.tying import untied
 from reshard.tensors.dtypes import BF16, F16, F32, I32
 from reshard.tensors.floats import bits_of, values_of
 from reshard.tensors.ops import Addend, Literal, Sum, full
@@ -62,8 +63,7 @@ class _Fold(NamedTuple):
 
 
 def _parameter_names(layers: int) -> list[str]:
-    """JAX sorts the layers as text: 0, 1, 10, 11, 2."""
-    inner = [rule.name.format(layer=layer) for layer in sorted(range(layers), key=str) for rule in _LAYER_RULES]
+    inner = in_jax_order(_LAYER_RULES, layers)
     return [_EMBEDDING_BIAS, _EMBEDDING, *inner, *(rule.name for rule in _HEAD_RULES)]
 
 
@@ -88,13 +88,11 @@ def _shards(model: Model, count: int) -> dict[str, Named]:
 
 
 def write(model: Model, target: Target) -> Output:
-    check_expressible(model, "mesh-jax")
+    check_expressible(model)
     model, count = untied(model), target.parallel.tp
     if others := {tensor.dtype.name for tensor in model.tensors.values() if tensor.dtype not in (F32, F16, BF16)}:
         raise InputError(f"the mesh-jax layout holds no {min(others)} tensors; choose --dtype bf16, fp16 or fp32")
-    step = target.settings["step"] or str(model.training.get("jax_step", 0))
-    if not re.fullmatch(r"[0-9]{1,10}", step) or int(step) >> 31:
-        raise InputError(f"--set step takes a whole number below 2**31, not {step!r}")
+    step = target.counter("step", model.training.get("jax_step", 0), bits=31)
     embedding, fold = model.tensors[EMBED], model.training.get("jax_fold")
     if not fold or fold.folded is not embedding:
         fold = _Fold(embedding, embedding, Tensor.zeros(embedding.dtype, embedding.shape[1:]))
@@ -103,7 +101,7 @@ def write(model: Model, target: Target) -> Output:
     for number, (folder, named) in enumerate(shards.items()):
         named[_EMBEDDING_BIAS] = _addend(fold.bias, number, count)
         states.append({name: named[name] for name in names})
-        leaves = iter([*states[-1].values(), Tensor.filled(Constant(I32, int(step)), ())])
+        leaves = iter([*states[-1].values(), Tensor.filled(Constant(I32, step), ())])
         for piece, length in enumerate(first_stages_longer(len(names) + 1, _PIECES)):
             arrays = {f"arr_{index}": leaf for index, leaf in enumerate(islice(leaves, length))}
             files.append(npz_file(f"{folder}/{piece}.npz", arrays))
@@ -190,12 +188,12 @@ def read(source: Source) -> Model:
     _check_shard_count(source, stored["shard_0"], count)
     rows, hidden = stored["shard_0"][_EMBEDDING].shape
     model = gptj_outline(source, {"n_layer": layers, "n_embd": hidden, "vocab_size": rows * count})
-    check_expressible(model, "mesh-jax")
+    check_expressible(model)
     if model.sizes["heads"].count % count:
         raise InputError(f"the config's {model.sizes['heads'].count} heads cannot be those of {count} shards")
     step = _step(source, [named.pop("step") for named in stored.values()])
     stored = {
-        shard: source.discard(source.sift(named), lambda name: name.startswith("opt_state."), "optimizer state")
+        shard: source.discard(source.sift(named), lambda name: name.startswith("opt_state."), OPTIMIZER_STATE)
         for shard, named in stored.items()
     }
     biases = [named.pop(_EMBEDDING_BIAS) for named in stored.values() if _EMBEDDING_BIAS in named]

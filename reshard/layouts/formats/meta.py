@@ -2,18 +2,19 @@
 
 import re
 
+from reshard.containers.files import json_file
 from reshard.containers.torch_files import read_state_dict, torch_file
-from reshard.errors import DoesNotFitError, InputError, listed
-from reshard.families.model import Model
-from reshard.layouts import meta_params
+from reshard.errors import InputError
+from reshard.families.model import REBUILT_BUFFER, Model
 from reshard.layouts.base import Layout, Named, Output, Parallel, Target
 from reshard.layouts.derive import read_back, skeleton
-from reshard.layouts.meta_names import META_RULES
+from reshard.layouts.meta import params as meta_params
+from reshard.layouts.meta.names import META_RULES
+from reshard.layouts.refusals import refuse_fp8, refuse_unclaimed, require_ranks
 from reshard.layouts.rules import arrange
-from reshard.layouts.side_files import json_file
 from reshard.layouts.source import Source
 from reshard.layouts.spread import CUTS, Spread, even
-from reshard.layouts.trainer_config import Fields, refuse_fp8, refuse_unclaimed
+from reshard.layouts.trainers.fields import Fields
 from reshard.storage.folder import read_json
 
 _FILE = r"consolidated\.(\d{2,4})\.pth"
@@ -33,9 +34,8 @@ def _ranks(model: Model, spread: Spread, tp: int) -> dict[str, Named]:
 
 
 def write(model: Model, target: Target) -> Output:
-    if (embedding := _EMBEDDING_CUTS.get(target.settings["generation"])) is None:
-        raise InputError(f"--set generation takes {' or '.join(_EMBEDDING_CUTS)}")
-    refuse_fp8(model.tensors.values(), "the meta layout has no place for FP8 weights; use --dtype bf16")
+    embedding = _EMBEDDING_CUTS[target.choice("generation", *_EMBEDDING_CUTS)]
+    refuse_fp8(model, "the meta layout")
     # Meta's model class gives every rank KV heads of its own.
     states = _ranks(model.with_head(), Spread({**CUTS, "kv_heads": even}, {"embed": embedding}), target.parallel.tp)
     files = [torch_file(name, state) for name, state in states.items()]
@@ -47,9 +47,7 @@ def _stored(source: Source) -> dict[str, Named]:
     numbers = {int(match[1]) for name in source.folder.files if (match := re.fullmatch(_FILE, name))}
     files = source.folder.read_each(map(_file_name, range(max(numbers, default=0) + 1)), read_state_dict)
     return {
-        file: source.discard(
-            source.sift(held), lambda name: name.endswith("rope.freqs"), "a buffer that loaders rebuild"
-        )
+        file: source.discard(source.sift(held), lambda name: name.endswith("rope.freqs"), REBUILT_BUFFER)
         for file, held in files.items()
     }
 
@@ -71,8 +69,7 @@ def _model(source: Source, stored: dict[str, Named]) -> Model:
         config = meta_params.to_config(params, rows)
         source.findings.note(meta_params.caveat(config))
     model = source.model(config)
-    if (family := model.need_family("the meta layout").name) not in ("llama", "mistral"):
-        raise InputError(f"the meta layout holds a Llama, and the config describes {family}")
+    model.need_family_among(("llama", "mistral"), "the meta layout")
     if params:
         meta_params.check_against(model, params)
     return model
@@ -83,12 +80,7 @@ def _check_rank_count(source: Source, model: Model, stored: dict[str, Named]) ->
     query, whole = stored[_file_name(0)].get(_QUERY), model.sizes["heads"].size
     if query is None or query.shape[1:] != (model.sizes["hidden"].size,) or not query.numel or whole % query.shape[0]:
         return
-    if (tp := whole // query.shape[0]) > len(stored):
-        raise InputError(f"{source.folder} lacks rank files:{listed(map(_file_name, range(len(stored), tp)))}")
-    if tp < len(stored):
-        raise InputError(
-            f"{source.folder} has {len(stored)} rank files, but the first is one of {tp}: two saves are mixed"
-        )
+    require_ranks(source.folder, stored, whole // query.shape[0], _file_name)
 
 
 def read(source: Source) -> Model:
@@ -98,11 +90,7 @@ def read(source: Source) -> Model:
     embed = stored[_file_name(0)].get(_EMBED)
     whole_rows = embed is None or embed.shape[1:] == (model.sizes["hidden"].size,)
     spread = Spread(by_role={"embed": _EMBEDDING_CUTS["llama3" if whole_rows else "llama2"]})
-    try:
-        model = read_back(source, skeleton(model, head=True), lambda slots: _ranks(slots, spread, len(stored)), stored)
-    except DoesNotFitError as error:
-        cause = str(error).partition("fit: ")[2].partition("\n")[0]
-        raise InputError(f"the {len(stored)} rank files in {source.folder} do not match the config: {cause}") from None
+    model = read_back(source, skeleton(model, head=True), lambda slots: _ranks(slots, spread, len(stored)), stored)
     refuse_unclaimed(model, source.folder)
     return model.but(parallel={"tp": len(stored)})
 

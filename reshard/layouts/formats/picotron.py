@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 from reshard.containers.pickles import ordered_dict
 from reshard.containers.torch_files import TorchFile, torch_file
 from reshard.errors import InputError, listed
-from reshard.families.config import rope_of
 from reshard.families.model import Model
 from reshard.families.schema import Slot
-from reshard.layouts import adamw
 from reshard.layouts.base import Layout, Named, Output, Parallel, Rank, Target
 from reshard.layouts.derive import read_back, skeleton
+from reshard.layouts.refusals import refuse_fp8, require_ranks
 from reshard.layouts.rules import Rule, arrange, members
 from reshard.layouts.source import Source
 from reshard.layouts.spread import CUTS, Spread, even
-from reshard.layouts.trainer_config import refuse_fp8
-from reshard.layouts.untying import untied
+from reshard.layouts.trainers import adamw
+from reshard.layouts.tying import untied
 from reshard.options import MAX_RANKS
 from reshard.storage.base import File
 from reshard.tensors.tensor import Tensor
@@ -69,8 +68,7 @@ def _check_expressible(model: Model) -> None:
         faults.append(f"it has biases, such as {biases[0]}")
     if heads.size != model.sizes["hidden"].size:
         faults.append(f"its head_dim is {heads.unit}, which is not hidden_size / num_attention_heads")
-    scaling = rope_of(dict(settings.values) | {"rope_theta": None})[1]
-    if scaling and scaling.get("rope_type", scaling.get("type")) != "default":
+    if model.rope_scaling:
         faults.append("it has rope scaling, which picotron ignores; a --config without it accepts that")
     if settings.get("partial_rotary_factor", 1) != 1:
         faults.append("it rotates only a part of each head")
@@ -83,20 +81,13 @@ def _check_expressible(model: Model) -> None:
         raise InputError("picotron cannot express this model:" + "".join(f"\n  {fault}" for fault in faults))
 
 
-def _counter(model: Model, target: Target, key: str) -> int:
-    text = target.settings[key] or str(model.training.get(key, 0))
-    if not re.fullmatch(r"[0-9]{1,19}", text):
-        raise InputError(f"--set {key} takes a whole number, not {text!r}")
-    return int(text)
-
-
 def write(model: Model, target: Target) -> Output:
-    refuse_fp8(model.tensors.values(), "the picotron layout has no place for FP8 weights; use --dtype bf16")
+    refuse_fp8(model, "the picotron layout")
     _check_expressible(model)
     model, parallel = untied(model), target.parallel
     weights, slots = _files(model, parallel), _slots_by_name(model)
     group = adamw.param_group(model.training.get("param_group"), target.settings)
-    counters = {key: _counter(model, target, key) for key in _COUNTERS}
+    counters = {key: target.counter(key, model.training.get(key, 0), bits=63) for key in _COUNTERS}
     adamw.check_whole(model)
     moments = {
         kind: _files(model.but(tensors=tensors), parallel)
@@ -148,14 +139,11 @@ def _parallel(source: Source) -> Parallel:
     if not 0 < sizes[0].tp * sizes[0].pp <= MAX_RANKS:
         raise InputError(f"the name of {source.folder}/{found[0][0]} gives no rank count from 1 to {MAX_RANKS:,}")
     names = [_file_name(rank, sizes[0]) for rank in sizes[0].ranks()]
-    if missing := [name for name in names if name not in source.folder.files]:
-        raise InputError(f"{source.folder} lacks rank files:{listed(missing)}")
-    if stray := {match[0] for match in found} - set(names):
-        raise InputError(f"{source.folder} holds files of ranks that its save does not have:{listed(sorted(stray))}")
+    require_ranks(source.folder, [match[0] for match in found], len(names), names.__getitem__)
     return sizes[0]
 
 
-def _outline(source: Source, parallel: Parallel) -> Model:
+def _outline(source: Source) -> Model:
     model = source.model(source.config())
     if model.family is None or model.family.name not in _FAMILIES:
         raise InputError(
@@ -163,14 +151,7 @@ def _outline(source: Source, parallel: Parallel) -> Model:
             "Hugging Face config.json of the Llama that was trained, with the run's overrides, with --config"
         )
     _check_expressible(model)
-    model = skeleton(untied(model), head=True)
-    try:
-        _SPREAD.check(model, parallel)
-    except InputError:
-        raise InputError(
-            f"{source.folder} does not match its config: that model cannot be cut at tp {parallel.tp} and pp {parallel.pp}"
-        ) from None
-    return model
+    return skeleton(untied(model), head=True)
 
 
 def _companions(
@@ -197,7 +178,7 @@ def _companions(
 
 def read(source: Source) -> Model:
     parallel = _parallel(source)
-    outline = _outline(source, parallel)
+    outline = _outline(source)
     files = source.folder.read_each([_file_name(rank, parallel) for rank in parallel.ranks()], _read_rank)
     training = next(iter(files.values())).training
     for name, file in files.items():

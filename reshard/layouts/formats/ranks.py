@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from reshard.containers.safetensors import Header, read_header, safetensors_file
-from reshard.errors import InputError, listed
+from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.mtp import mtp_depth
 from reshard.families.schema import Slot
 from reshard.layouts.base import Layout, Named, Output, Parallel, Rank, Target
 from reshard.layouts.hf_names import Naming, from_named, hf_rules, to_named
+from reshard.layouts.refusals import require_ranks
 from reshard.layouts.rules import arrange, members
 from reshard.layouts.scales import scale_name, scales_apart
 from reshard.layouts.source import Source
@@ -102,13 +103,11 @@ def _check_complete(source: Source, files: dict[str, _RankFile]) -> Parallel | N
     sizes = {file.parallel for file in files.values()}
     if len(sizes) > 1:
         raise InputError(f"{source.folder} mixes rank files of different saves: their parallel sizes differ")
+    # PyTorch may spread one rank over several files.
     numbers = {int(name.split("-")[1]) for name in files}
     parallel = sizes.pop()
     count = parallel.tp * parallel.pp if parallel else max(numbers)
-    if max(numbers) > count:
-        raise InputError(f"{source.folder} holds more rank files than the {count} of its save")
-    if missing := [_file_name(number) for number in range(min(count, len(numbers) + 20)) if number + 1 not in numbers]:
-        raise InputError(f"{source.folder} lacks rank files:{listed(missing)}")
+    require_ranks(source.folder, [_file_name(number - 1) for number in numbers], count, _file_name)
     return parallel
 
 

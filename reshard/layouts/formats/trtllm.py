@@ -5,17 +5,20 @@ from collections.abc import Mapping
 import numpy as np
 
 from reshard.containers.fetch import Fetcher, materialise
+from reshard.containers.files import json_file
 from reshard.containers.safetensors import read_header, safetensors_file
-from reshard.errors import InputError, listed
+from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.schema import EMBED, Config, Slot
 from reshard.families.tables.seq2seq import BART_UNUSED_POSITIONS, DECODER, STACKS
 from reshard.layouts.base import Layout, Named, Output, Parallel, Target
-from reshard.layouts.derive import read_back, sizes_as_stored, skeleton
-from reshard.layouts.side_files import json_file
+from reshard.layouts.derive import read_back, skeleton
+from reshard.layouts.refusals import refuse_unclaimed, require_ranks
 from reshard.layouts.source import Source
-from reshard.layouts.tensorrt import common
 from reshard.layouts.tensorrt.configs import ARCHITECTURES, stack_configs, t5_q_scaling
+from reshard.layouts.tensorrt.described import described, note_q_scaling
+from reshard.layouts.tensorrt.folders import finder, need_weights
+from reshard.layouts.tensorrt.needs import one_dtype, whole_model
 from reshard.layouts.tensorrt.rebuild import Recorded, hugging_face_config
 from reshard.layouts.tensorrt.tables import HEAD_NAME, TOP_TABLE, Variant, in_folder, rank_file, rank_states, stacks_of
 from reshard.storage.folder import read_json
@@ -50,11 +53,9 @@ def _note_engine_differences(model: Model, family: str) -> None:
 
 
 def write(model: Model, target: Target) -> Output:
-    if target.settings["names"] not in ("early", "late"):
-        raise InputError("--set names takes early or late")
-    early, parallel = target.settings["names"] == "early", target.parallel
-    whole = _without_logits_bias(common.whole_model(model))
-    configs = stack_configs(model, common.one_dtype(whole), parallel, early)
+    early, parallel = target.choice("names", "early", "late") == "early", target.parallel
+    whole = _without_logits_bias(whole_model(model))
+    configs = stack_configs(model, one_dtype(whole), parallel, early)
     _note_engine_differences(model, model.need_family("the trtllm layout").name)
     routers = {s: ops.cast(model.name_of(s), tensor, F32) for s, tensor in whole.tensors.items() if s.role == "router"}
     states = rank_states(whole.but(tensors={**whole.tensors, **routers}), parallel, Variant(early, top_table=not early))
@@ -80,10 +81,7 @@ def _parallel(source: Source, stacks: Mapping[str, Recorded]) -> Parallel:
 
 
 def _stored(source: Source, present: list[str], expected: list[str]) -> dict[str, Named]:
-    if missing := sorted(set(expected) - set(present)):
-        raise InputError(f"{source.folder} lacks rank files:{listed(missing)}")
-    if surplus := sorted(set(present) - set(expected)):
-        raise InputError(f"{source.folder} holds more rank files than its config gives:{listed(surplus)}")
+    require_ranks(source.folder, present, len(expected), expected.__getitem__)
     return {path: source.sift(head.tensors) for path, head in source.folder.read_each(expected, read_header).items()}
 
 
@@ -109,20 +107,18 @@ def _routers_narrowed(model: Model) -> Model:
 
 
 def read(source: Source) -> Model:
-    present = common.need_weights(source, _WEIGHTS)
+    present = need_weights(source, _WEIGHTS)
     names = STACKS if all("/" in path for path in present) else ("",)
     stacks = {stack: Recorded(read_json(source.folder.need(in_folder(stack, "config.json")))) for stack in names}
     parallel, last = _parallel(source, stacks), stacks[names[-1]]
     stored = _stored(source, present, [rank_file(s, n) for s in names for n in range(parallel.tp * parallel.pp)])
     kept = source.config() if names == STACKS else last.get(_KEPT)
-    model = common.described(
-        source, lambda: hugging_face_config(stacks), kept if isinstance(kept, dict) else {}, _restated
-    )
+    model = described(source, lambda: hugging_face_config(stacks), kept if isinstance(kept, dict) else {}, _restated)
     family = model.need_family("reading TensorRT-LLM's files").name
     if family not in ARCHITECTURES or stacks_of(model) != names:
         raise InputError(f"{source.folder} does not hold a {family} model")
     if family == "t5":
-        common.note_q_scaling(source, last.get("q_scaling"), t5_q_scaling(model))
+        note_q_scaling(source, last.get("q_scaling"), t5_q_scaling(model))
     held = {name for state in stored.values() for name in state}
     early = any(name.startswith(f"{DECODER}_layers.") for name in held)
     variant = Variant(early, TOP_TABLE in held, last.embedding_axis())
@@ -130,15 +126,15 @@ def read(source: Source) -> Model:
     outline = outline.but(tensors={slot: tensor for slot, tensor in outline.tensors.items() if slot != _LOGITS_BIAS})
     unused = ((0, BART_UNUSED_POSITIONS), (0, model.sizes["hidden"].count))
     omitted = {slot: unused for slot in outline.tensors if slot.role == "positions"}
-    with sizes_as_stored(source):
-        model = read_back(source, outline, lambda slots: rank_states(slots, parallel, variant), stored, omitted)
+    model = read_back(source, outline, lambda slots: rank_states(slots, parallel, variant), stored, omitted)
     if family == "bart":
         source.findings.note("the files omit the first two position rows, which no position uses; they are zeros now")
         zeros = Tensor.zeros(model.tensors[EMBED].dtype, (1, model.sizes["vocab"].count))
         model = model.but(tensors={**model.tensors, _LOGITS_BIAS: zeros})
     if family == "mistral" and model.settings.get("sliding_window") is None and not (kept or source.given_config):
         source.findings.note("the files do not record a sliding window, so the config has none")
-    return _routers_narrowed(common.all_claimed(source, model)).but(parallel=parallel._asdict())
+    refuse_unclaimed(model, source.folder)
+    return _routers_narrowed(model).but(parallel=parallel._asdict())
 
 
 LAYOUT = Layout(
@@ -147,7 +143,7 @@ LAYOUT = Layout(
     read,
     write,
     markers=(r"(encoder|decoder)/config\.json",),
-    find=common.finder(_WEIGHTS, r"tp\d+", r"pp\d+"),
+    find=finder(_WEIGHTS, r"tp\d+", r"pp\d+"),
     sizes=("tp", "pp", "ep"),
     settings={"names": "late"},
     families=tuple(ARCHITECTURES),

@@ -10,12 +10,16 @@ from reshard.families.model import Model
 from reshard.families.schema import Config
 from reshard.families.tables.seq2seq import DECODER, STACKS
 from reshard.layouts.base import Layout, Named, Output, Parallel, Target
-from reshard.layouts.derive import read_back, sizes_as_stored, skeleton
+from reshard.layouts.derive import read_whole, sizes_as_stored, skeleton
+from reshard.layouts.refusals import refuse_unclaimed
 from reshard.layouts.rules import Rule, arrange
 from reshard.layouts.source import Source
 from reshard.layouts.spread import Spread
-from reshard.layouts.tensorrt import common, ini
+from reshard.layouts.tensorrt import ini
 from reshard.layouts.tensorrt.configs import t5_q_scaling
+from reshard.layouts.tensorrt.described import described, note_q_scaling
+from reshard.layouts.tensorrt.folders import finder, need_weights
+from reshard.layouts.tensorrt.needs import one_dtype, whole_model
 from reshard.storage.base import File
 from reshard.storage.folder import read_text
 from reshard.tensors.dtypes import F32
@@ -56,8 +60,8 @@ def _by_stem(states: list[Named]) -> Named:
 
 
 def write(model: Model, target: Target) -> Output:
-    whole = common.whole_model(model)
-    text = ini.ini_text(model, common.one_dtype(whole))
+    whole = whole_model(model)
+    text = ini.ini_text(model, one_dtype(whole))
     states = _rank_states(whole, target.parallel.tp)
     files = [raw_file(f"{stem}.bin", tensor) for stem, tensor in _by_stem(states).items()]
     loader = "TensorRT-LLM's examples/enc_dec/build.py, of November 2023 to April 2024"
@@ -69,13 +73,12 @@ def _restated(model: Model) -> Config:
 
 
 def read(source: Source) -> Model:
-    stems = [name.removesuffix(".bin") for name in common.need_weights(source, _WEIGHTS)]
+    stems = [name.removesuffix(".bin") for name in need_weights(source, _WEIGHTS)]
     file = source.folder.need(ini.NAME)
     recorded = ini.Ini(read_text(file), file.shown)
-    model = common.described(source, recorded.hugging_face_config, source.config(), _restated)
-    if (family := model.need_family("reading TensorRT-LLM's files").name) != "t5":
-        raise InputError(f"{source.folder} holds a t5 model, and not {family}")
-    common.note_q_scaling(source, recorded.decoder.get("q_scaling"), t5_q_scaling(model))
+    model = described(source, recorded.hugging_face_config, source.config(), _restated)
+    model.need_family_among(LAYOUT.families, "the trtllm-bin layout")
+    note_q_scaling(source, recorded.decoder.get("q_scaling"), t5_q_scaling(model))
     # Only the names give the rank count. If the last ranks are lost, the other files have the wrong sizes.
     tp = 1 + max((int(found[1]) for stem in stems if (found := re.search(r"\.(\d+)$", stem))), default=0)
     outline, dtype = skeleton(model, head=True), recorded.dtype
@@ -93,8 +96,9 @@ def read(source: Source) -> Model:
     except InputError as error:
         raise InputError(f"{error}\nThose sizes follow from the config at tp {tp}; is a rank lost?") from None
     stored = source.sift({name.removesuffix(".bin"): tensor for name, tensor in tensors.items()})
-    model = read_back(source, outline, lambda _: {"": expected}, {"": stored})
-    return common.all_claimed(source, model).but(parallel={"tp": tp})
+    model = read_whole(source, outline, lambda _: expected, stored)
+    refuse_unclaimed(model, source.folder)
+    return model.but(parallel={"tp": tp})
 
 
 LAYOUT = Layout(
@@ -103,7 +107,7 @@ LAYOUT = Layout(
     read,
     write,
     markers=(re.escape(ini.NAME),),
-    find=common.finder(_WEIGHTS, r"tp\d+"),
+    find=finder(_WEIGHTS, r"tp\d+"),
     sizes=("tp",),
     families=("t5",),
 )

@@ -13,20 +13,17 @@ from reshard.families.model import Model
 from reshard.families.mtp import without_mtp
 from reshard.families.schema import EMBED, HEAD
 from reshard.layouts.base import Layout, Named, Output, Parallel, Rank, Target
-from reshard.layouts.formats.hf import shards
 from reshard.layouts.hf_names import hf_rules
 from reshard.layouts.rules import Rule, arrange
 from reshard.layouts.spread import CUTS, Spread, even, padded
-from reshard.layouts.vllm_dtypes import as_vllm_holds
-from reshard.layouts.vllm_keys import KEY_SETS, KeySet, Parts
-from reshard.tensors.dtypes import BF16, F16, F32, DType
+from reshard.layouts.vllm.dtypes import as_vllm_holds
+from reshard.layouts.vllm.keys import KEY_SETS, KeySet, Parts
+from reshard.layouts.weight_files import shards
+from reshard.tensors.dtypes import F32, DType
+from reshard.tensors.ops import full
 from reshard.tensors.quantised import is_scaled
-from reshard.tensors.sources import Constant
-from reshard.tensors.tensor import Tensor
 
 _FILE = r"model-(rank-\d+|pp-\d+-tp-\d+)-part-\d+\.safetensors"
-_ONE = Tensor.filled(Constant(F32, 0x3F80_0000), ())
-_MINUS_ONE = {dtype: Tensor.filled(Constant(dtype, bits), ()) for dtype, bits in {BF16: 0xBF80, F16: 0xBC00}.items()}
 
 
 def _stages(layers: int, pp: int) -> list[int]:
@@ -101,7 +98,7 @@ def _shares(model: Model, keys: KeySet, parallel: Parallel) -> Iterator[tuple[Ra
 
 def _cache_scales(keys: KeySet, parts: Parts, dtype: DType, quantised: bool) -> Named:
     """vLLM wants these in every layer, whatever the KV cache's dtype. An FP8 model adds four, where -1 means unset."""
-    values = {"_": _ONE} | ({"": _MINUS_ONE[dtype]} if quantised and keys.fp8_attention else {})
+    values = {"_": full(1, F32)} | ({"": full(-1, dtype)} if quantised and keys.fp8_attention else {})
     return {
         f"{keys.attention.format(layer=slot.layer)}{mark}{x}_scale": value
         for slot in parts

@@ -2,23 +2,24 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from reshard.containers.deepspeed import ModelFile, OptimizerFile, universal_parameter
+from reshard.containers.pickles import Call
+from reshard.containers.records import expecting
 from reshard.errors import InputError, listed
-from reshard.families.model import Model
-from reshard.layouts.base import Layout, Named, matching
-from reshard.layouts.runs import TAG_TRACKERS, add_homes, below, tracked
+from reshard.families.model import OPTIMIZER_STATE, TRAINER_STATE, Model
+from reshard.layouts.base import Layout, Named, holds, matching
+from reshard.layouts.refusals import require_ranks
 from reshard.layouts.source import Source
-from reshard.layouts.trained import OPTIMIZER_STATE, TRAINER_STATE, expecting, from_trained, require_ranks
-from reshard.layouts.zero_partitions import by_group, by_parameter, joined
+from reshard.layouts.trainers.runs import TAG_TRACKERS, add_homes, below, tracked
+from reshard.layouts.trainers.state_dicts import from_trained
+from reshard.layouts.trainers.zero_partitions import by_group, by_parameter, joined
 from reshard.storage.base import File
 from reshard.storage.folder import Folder
 from reshard.tensors.dtypes import BF16, F16, F32
 from reshard.tensors.ops import cast
 from reshard.tensors.tensor import Tensor
-
-if TYPE_CHECKING:
-    from reshard.containers.deepspeed import ModelFile
 
 R = TypeVar("R")
 
@@ -36,15 +37,16 @@ _NOT_COVERED = {
 
 
 def find(folder: Folder) -> Folder | None:
-    if any(matching(folder, _FILES)):
+    if holds(folder, _FILES):
         return folder
     tags = (below(folder, tracked(folder, tracker)) for tracker in TAG_TRACKERS)
-    return next((tag for tag in tags if any(matching(tag, _FILES))), None)
+    return next((tag for tag in tags if holds(tag, _FILES)), None)
 
 
-def _ranks(folder: Folder, template: str) -> list[int]:
+def _rank_files(folder: Folder, template: str) -> list[str]:
+    """In the order of their numbers."""
     pattern = re.compile(re.escape(template).replace(r"\{\}", r"(0|[1-9]\d{0,8})"))
-    return sorted(int(match[1]) for name in folder.files if (match := pattern.fullmatch(name)))
+    return sorted(filter(pattern.fullmatch, folder.files), key=lambda name: (len(name), name))
 
 
 def _each(folder: Folder, paths: Iterable[str], reader: Callable[[File], R]) -> list[R]:
@@ -64,34 +66,30 @@ def _require_one_save(folder: Folder, template: str, facts: list[dict[str, objec
             )
 
 
-def _model_files(source: Source) -> list["ModelFile"]:
+def _model_files(source: Source) -> list[ModelFile]:
     """One for every rank at stage 3, and otherwise one in all."""
-    from reshard.containers.deepspeed import ModelFile
-
     folder = source.folder
     for pattern, variant in _NOT_COVERED.items():
         if example := next(matching(folder, [pattern]), None):
             raise InputError(f"{folder} was saved with {variant} ({example}); reshard reads data-parallel ZeRO only")
-    ranks = _ranks(folder, _RANK_MODEL)
-    if ranks and _WHOLE_MODEL in folder.files:
+    names = _rank_files(folder, _RANK_MODEL)
+    if names and _WHOLE_MODEL in folder.files:
         raise InputError(f"{folder} mixes files of different saves: {_WHOLE_MODEL} and those of stage 3")
-    if not ranks and _WHOLE_MODEL not in folder.files:
+    if not names and _WHOLE_MODEL not in folder.files:
         raise InputError(f"{folder} has neither {_WHOLE_MODEL} nor {_RANK_MODEL.format(0)}; is it still being saved?")
-    files = _each(folder, map(_RANK_MODEL.format, ranks) if ranks else [_WHOLE_MODEL], ModelFile)
+    files = _each(folder, names or [_WHOLE_MODEL], ModelFile)
     if files[0].model_ranks > 1:
         raise InputError(f"{folder} was saved with tensor parallelism; reshard reads data-parallel ZeRO only")
-    if ranks:
-        require_ranks(source, _RANK_MODEL, ranks, files[0].ranks)
+    if names:
+        require_ranks(folder, names, files[0].ranks, _RANK_MODEL.format)
         facts = [{"step": file.step, "ranks": file.ranks, "parameters": (file.groups, file.frozen)} for file in files]
         _require_one_save(folder, _RANK_MODEL, facts)
     return files
 
 
-def _masters(source: Source, model: "ModelFile") -> Named:
-    from reshard.containers.deepspeed import OptimizerFile
-
+def _masters(source: Source, model: ModelFile) -> Named:
     folder, is_stage_3 = source.folder, _WHOLE_MODEL not in source.folder.files
-    found = {template: ranks for template in _OPTIMIZERS if (ranks := _ranks(folder, template))}
+    found = {template: names for template in _OPTIMIZERS if (names := _rank_files(folder, template))}
     if not found:
         way_out = f"; for the weights in the training dtype, give {folder}/{_WHOLE_MODEL} --from hf --select module"
         raise InputError(
@@ -99,9 +97,9 @@ def _masters(source: Source, model: "ModelFile") -> Named:
         )
     if len(found) > 1:
         raise InputError(f"{folder} mixes files of different saves: optimizer files with and without bf16_")
-    [(template, ranks)] = found.items()
-    files = _each(folder, map(template.format, ranks), OptimizerFile)
-    require_ranks(source, template, ranks, files[0].ranks)
+    [(template, names)] = found.items()
+    files = _each(folder, names, OptimizerFile)
+    require_ranks(folder, names, files[0].ranks, template.format)
     _require_one_save(folder, template, [{"step": f.step, "ranks": f.ranks, "padding": f.gaps} for f in files])
     gaps = files[0].gaps or [(0,) * len(group) for group in model.groups]
     if [*map(len, gaps)] != [*map(len, model.groups)] or any(
@@ -116,9 +114,7 @@ def _masters(source: Source, model: "ModelFile") -> Named:
     return masters
 
 
-def _universal_masters(source: Source, model: "ModelFile") -> Named:
-    from reshard.containers.deepspeed import universal_parameter
-
+def _universal_masters(source: Source, model: ModelFile) -> Named:
     folder = source.folder.sub(_UNIVERSAL)
     shapes = {name: shape for group in model.groups for name, shape in group.items()}
     if not shapes:
@@ -132,10 +128,8 @@ def _universal_masters(source: Source, model: "ModelFile") -> Named:
     }
 
 
-def _untrained(source: Source, files: list["ModelFile"], masters: Named) -> Named:
+def _untrained(source: Source, files: list[ModelFile], masters: Named) -> Named:
     """Frozen weights and buffers. Stage 1 does not list the former, so whatever has no master is taken."""
-    from reshard.containers.pickles import Call
-
     first, tensors = files[0], {}
     if _WHOLE_MODEL not in source.folder.files:
         parts = [file.frozen_parts() for file in files]

@@ -4,12 +4,12 @@ import os
 import re
 
 from reshard.errors import InputError, StorageError, StoreUnavailableError
-from reshard.layouts.formats.hf import read_tensors
 from reshard.layouts.lora.adapter import CONFIG, Adapter, saved_adapter
 from reshard.layouts.lora.settings import read_settings
 from reshard.layouts.registry import layouts
 from reshard.layouts.source import Source
 from reshard.layouts.surgery import operate
+from reshard.layouts.weight_files import read_tensors
 from reshard.options import Reading
 from reshard.storage.base import File
 from reshard.storage.folder import Folder, read_json

@@ -18,13 +18,12 @@ from reshard.layouts.wrappers import ends_of
 from reshard.tensors.dtypes import BF16, F32, FLOATS
 from reshard.tensors.fp8 import dequantise
 from reshard.tensors.lora import Adapted, Lengths, Update
+from reshard.tensors.ops import full
 from reshard.tensors.quantised import is_scaled
-from reshard.tensors.sources import Constant
 from reshard.tensors.tensor import Tensor
 
 # Modules that only hold the model. transformers nests them differently on disk, in memory and from version to version.
 _CONTAINERS = frozenset({"model", "language_model", "text_model", "vision_model", "transformer", "gpt_neox"})
-_ONE = Tensor.filled(Constant(F32, 0x3F80_0000), (1, 1))
 
 
 def _essence(name: str) -> tuple[str, ...]:
@@ -149,7 +148,9 @@ class _Merge:
             return
         scale = self.adapter.settings.scale(module, rank)
         if bias := parts.get("lora_B.bias"):
-            self._add_bias(module, name.removesuffix("weight") + "bias", Update(bias.unsqueeze(1), _ONE, scale))
+            self._add_bias(
+                module, name.removesuffix("weight") + "bias", Update(bias.unsqueeze(1), full(1, F32, (1, 1)), scale)
+            )
         update = Update(a.transposed(), b.transposed(), scale) if flipped else Update(b, a, scale)
         wanted = parts.get("lora_magnitude_vector")
         self._update(target, update, Lengths(wanted, int(flipped)) if wanted else None)

@@ -6,17 +6,15 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from reshard.containers.dcp import dcp_files, read_dcp
-from reshard.containers.files import OutputFile
+from reshard.containers.files import OutputFile, json_file
 from reshard.containers.torch_files import TorchFile, torch_file
 from reshard.errors import InputError
-from reshard.families.model import Model
+from reshard.families.model import MTP_LAYER, OPTIMIZER_STATE, TRAINER_STATE, Model
 from reshard.families.schema import MAX_SLOTS
 from reshard.layouts.base import Named
 from reshard.layouts.megatron.names import EXPERTS, FUSED_NORMS, IN_LAYER, LAYERS, ROUTER, is_latent, rules, unfused
 from reshard.layouts.rules import arrange
-from reshard.layouts.side_files import json_file
 from reshard.layouts.source import Source
-from reshard.layouts.trained import OPTIMIZER_STATE, TRAINER_STATE
 from reshard.storage.folder import read_json
 from reshard.tensors.tensor import Tensor, concat
 
@@ -24,7 +22,7 @@ MARKER, COMMON = "metadata.json", "common.pt"
 NOT_WEIGHTS = {
     OPTIMIZER_STATE: re.compile(r"(chained_\d+\.)*optimizer\.").match,
     "Transformer Engine's state, not a weight": re.compile(r"\._extra_state").search,
-    "a multi-token-prediction layer": re.compile(r"(?<![^.])mtp\.layers\.").search,
+    MTP_LAYER: re.compile(r"(?<![^.])mtp\.layers\.").search,
 }
 # Where Megatron-Core keeps what common.pt held, from 0.19 on.
 _COMMON_ITEM = "common_state/shard_0_1"

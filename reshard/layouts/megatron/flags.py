@@ -6,7 +6,7 @@ from typing import Any
 from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.layouts.megatron.names import is_latent
-from reshard.layouts.trainer_config import llama3_scaling, rope
+from reshard.layouts.trainers.fields import llama3_scaling, rope_theta
 
 Flags = dict[str, Any]
 
@@ -33,7 +33,7 @@ def _biases(model: Model) -> Flags:
 
 
 def _scaling(model: Model) -> Flags:
-    _, scaling = rope(model)
+    scaling = model.rope_scaling
     kind, factor = scaling.get("rope_type"), scaling.get("factor", 1)
     if is_latent(model) and kind in (None, "yarn"):
         flags = {"rope-type": kind or "rope", "rotary-scaling-factor": factor}
@@ -99,7 +99,7 @@ def _experts(model: Model) -> Flags:
 
 def model_flags(model: Model) -> str:
     """Refuses a model that Megatron cannot build, and notes what of its config the flags do not say."""
-    sizes, settings, (theta, _) = model.sizes, model.settings, rope(model)
+    sizes, settings = model.sizes, model.settings
     if settings.get("hidden_act", "silu") != "silu":
         model.findings.note(f"the flags shown say SwiGLU, but the config's hidden_act is {settings.get('hidden_act')}")
     if settings.get("sliding_window") and settings.get("use_sliding_window", True):
@@ -116,7 +116,7 @@ def model_flags(model: Model) -> str:
         "norm-epsilon": settings.get("rms_norm_eps"),
         "position-embedding-type": "rope",
         "max-position-embeddings": settings.get("max_position_embeddings"),
-        "rotary-base": int(theta),
+        "rotary-base": int(rope_theta(model)),
         "rotary-percent": settings.get("partial_rotary_factor", 1) != 1 and settings.get("partial_rotary_factor"),
         **_scaling(model),
         "untie-embeddings-and-output-weights": not model.tied,

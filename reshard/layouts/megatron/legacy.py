@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from reshard.containers.torch_files import TorchFile, flattened
 from reshard.errors import InputError, listed
-from reshard.families.model import Model
+from reshard.families.model import OPTIMIZER_STATE, TRAINER_STATE, Model
 from reshard.families.schema import Axes
 from reshard.layouts.base import Named
 from reshard.layouts.megatron.dist import NOT_WEIGHTS
@@ -16,8 +16,7 @@ from reshard.layouts.megatron.settings import from_args
 from reshard.layouts.rules import members
 from reshard.layouts.source import Source
 from reshard.layouts.spread import CUTS
-from reshard.layouts.trained import OPTIMIZER_STATE, TRAINER_STATE
-from reshard.layouts.trainer_config import Fields
+from reshard.layouts.trainers.fields import Fields
 from reshard.options import MAX_RANKS
 from reshard.storage.base import File
 from reshard.tensors.tensor import Tensor, concat

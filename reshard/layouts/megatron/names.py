@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from reshard.families.model import Model
 from reshard.families.schema import Slot
-from reshard.layouts.meta_names import rope_pairs
+from reshard.layouts.meta.names import rope_pairs
 from reshard.layouts.rules import Rule
 from reshard.tensors.tensor import Tensor, interleave
 

@@ -50,16 +50,14 @@ def t5_q_scaling(model: Model) -> float:
 
 
 def _rotary_scaling(model: Model, early: bool) -> Config | None:
-    if not (scaling := rope_of(text_config(model.config))[1]):
+    if not (scaling := model.rope_scaling):
         return None
-    kind = scaling.get("rope_type", scaling.get("type"))
-    if kind == "default":
-        return None
+    kind = scaling["rope_type"]
     if kind in ("linear", "dynamic"):
         return {"type": kind, "factor": scaling.get("factor")}
     if early:
         raise InputError(f"early TensorRT-LLM has no {kind} RoPE scaling; leave out --set names=early")
-    return scaling
+    return rope_of(text_config(model.config))[1]  # As the config spells it.
 
 
 def _llama(model: Model, parallel: Parallel, early: bool) -> Config:

@@ -8,8 +8,9 @@ from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.schema import Config, Settings
 from reshard.families.tables.seq2seq import DECODER, ENCODER, STACKS, t5_activation, t5_is_gated, t5_rescales
-from reshard.layouts.tensorrt.common import DTYPES, UnrecordedError
 from reshard.layouts.tensorrt.configs import ARCHITECTURES, TOKEN_IDS, t5_q_scaling
+from reshard.layouts.tensorrt.described import UnrecordedError
+from reshard.layouts.tensorrt.needs import DTYPES
 from reshard.layouts.tensorrt.rebuild import t5_flags
 from reshard.tensors.dtypes import DType
 

@@ -6,8 +6,8 @@ from reshard.errors import InputError
 from reshard.families.schema import Config, Settings
 from reshard.families.tables.seq2seq import DECODER, ENCODER, STACKS
 from reshard.layouts.base import Parallel
-from reshard.layouts.tensorrt.common import UnrecordedError
 from reshard.layouts.tensorrt.configs import ARCHITECTURES, EXPERT_PARALLEL, RENORMALIZE, STRUCTURES, TOKEN_IDS
+from reshard.layouts.tensorrt.described import UnrecordedError
 from reshard.options import MAX_RANKS
 
 # What TensorRT-LLM assumes where its config is silent.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.errors import InputError, suggestion
-from reshard.families.config import rope_of, text_config, with_text
+from reshard.families.config import with_text
 from reshard.families.model import Model
 from reshard.families.mtp import MTP_KEYS
 from reshard.families.schema import Config, Settings
@@ -65,7 +65,7 @@ def _head_settings(model: Model, changes: Config) -> Config:
     name, heads, hidden = model.family.name, changes.get("num_attention_heads"), model.sizes["hidden"].size
     if heads is None or heads == model.sizes["heads"].count:
         return {}
-    if name in _HEADS_FILL_HIDDEN or (name == "phi3" and rope_of(text_config(model.config))[1]):
+    if name in _HEADS_FILL_HIDDEN or (name == "phi3" and model.rope_scaling):
         raise InputError(f"--resize num_attention_heads has no faithful rule: {name}'s heads must fill hidden_size")
     if name in _HEADS_DIVIDE_HIDDEN and hidden % heads:
         raise InputError(f"--resize num_attention_heads={heads}: transformers needs it to divide hidden_size, {hidden}")

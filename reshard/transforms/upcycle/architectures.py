@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from reshard.errors import InputError, suggestion
-from reshard.families.config import rope_of
 from reshard.families.model import Model
 from reshard.families.schema import Config, Family
 from reshard.families.tables.moe import DEEPSEEK_MOE, MIXTRAL, QWEN2_MOE, QWEN3_MOE
@@ -68,12 +67,12 @@ def _qwen2(base: Model, recipe: Recipe) -> Config:
 
 
 def _deepseek(base: Model, recipe: Recipe) -> Config:
-    window, scaling = _window(base), rope_of(base.config)[1]
-    kind = scaling and scaling.get("rope_type", scaling.get("type"))
+    window, scaling = _window(base), base.rope_scaling
+    kind = scaling.get("rope_type")
     lacks = {
         "a sliding window": window and window < base.settings.size("max_position_embeddings"),
         "a head_dim other than hidden_size / heads": base.sizes["heads"].size != base.sizes["hidden"].size,
-        f"{kind} RoPE scaling": kind not in (None, "default", "linear", "dynamic"),
+        f"{kind} RoPE scaling": kind not in (None, "linear", "dynamic"),
     }
     if lacking := [what for what, found in lacks.items() if found]:
         raise InputError(
@@ -87,7 +86,7 @@ def _deepseek(base: Model, recipe: Recipe) -> Config:
         "moe_layer_freq": 1,
         "scoring_func": "softmax",
         "norm_topk_prob": True,
-        "rope_scaling": {"type": kind, "factor": scaling["factor"]} if scaling and kind != "default" else None,
+        "rope_scaling": {"type": kind, "factor": scaling["factor"]} if scaling else None,
         "auto_map": {
             "AutoConfig": _DEEPSEEK_CODE + "configuration_deepseek.DeepseekConfig",
             "AutoModel": _DEEPSEEK_CODE + "modeling_deepseek.DeepseekModel",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from reshard.errors import InputError, listed
-from reshard.families.model import Model
+from reshard.families.model import OPTIMIZER_STATE, Model
 from reshard.families.schema import HEAD, Slot
 from reshard.tensors.blends import times
 from reshard.tensors.dtypes import F32, FLOATS, FP8, DType, parse_dtype
@@ -113,7 +113,7 @@ def _list_unused(base: Dense, experts: Sequence[Dense]) -> None:
     findings = base.model.findings
     others = {expert.name: expert.model for expert in experts if expert.model.findings is not findings}
     for name, model in {base.name: base.model, **others}.items():
-        findings.drop((f"{kind} of {name}" for kind in model.companions), "optimizer state")
+        findings.drop((f"{kind} of {name}" for kind in model.companions), OPTIMIZER_STATE)
     for name, model in others.items():
         unused = [*(model.name_of(slot) for slot in model.tensors if not _is_mlp(slot)), *model.extras]
         findings.drop((f"{tensor} of {name}" for tensor in unused), "an expert gives only its MLPs")

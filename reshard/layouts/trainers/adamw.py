@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from reshard.containers.records import MALFORMED
 from reshard.containers.torch_files import TorchFile
 from reshard.errors import InputError, listed
 from reshard.families.model import Model
@@ -49,7 +50,7 @@ def read_state(saved: TorchFile, optimizer: Any, names: Sequence[str]) -> tuple[
             values |= {f"{PREFIX}{kind}.{names[index] if is_usual else index}": item for kind, item in state.items()}
         # Before torch 1.12, a step count was a plain number.
         counts = {name: full(float(values.pop(name)), F32) for name in list(values) if type(values[name]) is int}
-    except (TypeError, LookupError, AttributeError, ValueError, OverflowError) as error:
+    except MALFORMED as error:
         raise InputError(f"{saved.file.shown} holds a damaged optimizer: {error!r}") from None
     if group and not all(type(key) is str and _is_plain(value) for key, value in group.items()):
         raise InputError(f"{saved.file.shown} holds optimizer settings that are not plain values")

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from reshard.containers.fetch import Fetcher
 from reshard.errors import InputError, listed
-from reshard.families.model import Model
+from reshard.families.model import REBUILT_BUFFER, Model
 from reshard.layouts.base import Named
-from reshard.layouts.derive import read_back, skeleton
-from reshard.layouts.meta_names import META_RULES
+from reshard.layouts.derive import read_whole, skeleton
+from reshard.layouts.meta.names import META_RULES
+from reshard.layouts.refusals import refuse_fp8, refuse_unclaimed
 from reshard.layouts.rules import Rule, arrange, end_to_end
 from reshard.layouts.source import Source
-from reshard.layouts.trainer_config import refuse_fp8, refuse_unclaimed
 from reshard.tensors.dtypes import F32
 from reshard.tensors.tensor import Tensor
 
@@ -68,7 +68,7 @@ def to_titan(model: Model, newer: bool) -> Named:
     rules = _rules(model, lambda ending: newer)
     if model.extras:
         raise InputError(f"torchtitan has no names for these tensors; --drop leaves them out:{listed(model.extras)}")
-    refuse_fp8(model.every_tensor(), "torchtitan's checkpoints hold no FP8 weights; use --dtype bf16")
+    refuse_fp8(model, "torchtitan")
     state = arrange(model, rules, model.with_head().tensors)
     # torchtitan balances every MoE layer with a bias, and loads none without. Zeros change no routing.
     bias = "layers.{}." + (_RENAMED[_BIAS] if newer else _BIAS)
@@ -88,12 +88,12 @@ def _without_idle_biases(source: Source, model: Model) -> Model:
 
 
 def from_titan(source: Source, stored: Mapping[str, Tensor]) -> Model:
-    tensors = source.discard(source.sift(stored), lambda n: n.endswith(_BUFFERS), "a buffer that loaders rebuild")
+    tensors = source.discard(source.sift(stored), lambda n: n.endswith(_BUFFERS), REBUILT_BUFFER)
     model = source.model(source.config(), tensors)
     rules = _rules(model, lambda ending: any(name.endswith(ending) for name in tensors))
     has_head = "output.weight" in tensors or "lm_head.weight" in tensors
-    outline = skeleton(model, has_head or not model.settings.get("tie_word_embeddings"))
-    model = read_back(source, outline, lambda slots: {"": arrange(slots, rules, slots.tensors)}, {"": tensors})
+    outline = skeleton(model, has_head or not model.tied)
+    model = read_whole(source, outline, lambda slots: arrange(slots, rules, slots.tensors), tensors)
     model = _without_idle_biases(source, model)
     refuse_unclaimed(model, source.folder)
     return model

@@ -1,15 +1,12 @@
-"""What layouts share whose checkpoints describe the model in a trainer's own terms, beside any Hugging Face config."""
+"""A model as a trainer's own settings describe it, and holding a Hugging Face config against those."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from reshard.errors import InputError, by_pattern, listed
-from reshard.families.config import rope_of
+from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.schema import Config, Settings
-from reshard.tensors.dtypes import FP8
-from reshard.tensors.tensor import Tensor
 
 
 class Fields(Settings):
@@ -43,13 +40,8 @@ def llama3_scaling(factor: float) -> Config:
     return {"rope_type": "llama3", "factor": factor, **fixed}
 
 
-def rope(model: Model) -> tuple[float, Config]:
-    """RoPE's theta, and its scaling with the kind under `rope_type`; empty for none."""
-    theta, scaling = rope_of(model.config)
-    scaling = {"rope_type" if key == "type" else key: value for key, value in (scaling or {}).items()}
-    is_scaled = scaling.get("rope_type", "default") != "default"
-    given = Fields({"rope_theta": theta or model.settings.get("rope_theta")}, "the config")
-    return given.number("rope_theta", default=10000), scaling if is_scaled else {}
+def rope_theta(model: Model) -> float:
+    return Fields(model.settings.values, "the config").number("rope_theta", default=10000)
 
 
 def check_agreement(model: Model, origin: str, counts: Mapping[str, int], values: Mapping[str, Any]) -> None:
@@ -65,22 +57,8 @@ def check_agreement(model: Model, origin: str, counts: Mapping[str, int], values
     ]
     if differing:
         raise InputError(f"the config contradicts {origin}: it gives {'; '.join(differing)}. --config names another")
-    theta, scaling = rope(model)
+    theta, scaling = rope_theta(model), model.rope_scaling
     ours = model.settings.values | {"rope_theta": theta, "rope_scaling": scaling.get("rope_type", "none")}
     for key, value in values.items():
         if value is not None and ours.get(key) not in (None, value):
             model.findings.note(f"the config gives {key} as {ours[key]} and {origin} as {value}; the config is kept")
-
-
-def refuse_unclaimed(model: Model, folder: object) -> None:
-    """Under a trainer's name a tensor means nothing to any loader, and it shows that the config is another model's."""
-    if names := sorted(model.extras):
-        raise InputError(
-            f"{folder} does not match its config, which has no place for these tensors:{listed(names)}\n"
-            f"--config names another, and --drop '{next(iter(by_pattern(names)))}' leaves them out"
-        )
-
-
-def refuse_fp8(tensors: Iterable[Tensor], message: str) -> None:
-    if any(tensor.dtype in FP8 for tensor in tensors):
-        raise InputError(message)

@@ -1,7 +1,6 @@
 """The config of DeepSeek's own inference code, to and from a Hugging Face one."""
 
 from reshard.errors import InputError
-from reshard.families.config import rope_of
 from reshard.families.model import Model
 from reshard.families.quantisation import quantisation_of, with_block_fp8
 from reshard.families.schema import Config, Settings
@@ -74,12 +73,11 @@ def from_inference_config(config: Config, has_router_bias: bool, has_indexer: bo
 
 
 def _rope(model: Model, faults: list[str]) -> Config:
-    scaling = rope_of(model.settings.values)[1]
+    scaling = model.rope_scaling
     longest = model.settings.size("max_position_embeddings", default=_MAX_SEQ_LEN)
-    kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else scaling
-    if not scaling or kind == "default":
+    if not scaling:
         return dict.fromkeys(("max_seq_len", "original_seq_len"), min(longest, _MAX_SEQ_LEN))
-    if kind != "yarn" or not isinstance(scaling, dict):
+    if (kind := scaling["rope_type"]) != "yarn":
         faults.append(f"RoPE scaling of the type {kind!r}")
         return {}
     if not scaling.get("mscale") or scaling["mscale"] != scaling.get("mscale_all_dim"):

@@ -50,16 +50,22 @@ def add_homes(source: Source, part_of_parent: bool = False) -> None:
     With `part_of_parent` the folder is one that transformers' Trainer makes inside a checkpoint of its own.
     """
     folder = source.folder
-    if not note_followed(source) and part_of_parent and folder.parent and _is_trainer_checkpoint(folder.parent):
-        source.homes.append(folder.parent)
+    parent = open_parent(folder) if not note_followed(source) and part_of_parent else None
+    if parent and _is_trainer_checkpoint(parent):
+        source.homes.append(parent)
     if HF_FOLDER in folder.folders:
         source.homes.insert(0, folder.sub(HF_FOLDER))
 
 
-def _is_trainer_checkpoint(folder: Folder) -> bool:
+def open_parent(folder: Folder) -> Folder | None:
+    """The folder above, if it can be listed: access may have been granted to the source alone."""
     try:
-        return "config.json" in folder.files and not {"trainer_state.json", *TAG_TRACKERS}.isdisjoint(folder.files)
+        return parent if (parent := folder.parent) and parent.folders else None
     except StoreUnavailableError:
         raise
-    except StorageError:  # Access may have been granted to the source alone.
-        return False
+    except StorageError:
+        return None
+
+
+def _is_trainer_checkpoint(folder: Folder) -> bool:
+    return "config.json" in folder.files and not {"trainer_state.json", *TAG_TRACKERS}.isdisjoint(folder.files)

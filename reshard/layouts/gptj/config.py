@@ -6,7 +6,7 @@ from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.schema import Config, Settings
 from reshard.layouts.source import Source
-from reshard.layouts.untying import untied
+from reshard.layouts.tying import untied
 
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 _EPSILON = 1e-5
@@ -68,8 +68,8 @@ def gptj_outline(source: Source, found: Mapping[str, int]) -> Model:
     return untied(model)
 
 
-def check_expressible(model: Model, layout: str) -> None:
-    """Refuses settings that the layout's own model code fixes."""
+def check_expressible(model: Model) -> None:
+    """Refuses settings that mesh-transformer-jax's model code fixes."""
     settings, hidden, faults = model.settings, model.sizes["hidden"].size, []
     if model.sizes["ffn"].size != 4 * hidden:
         faults.append(f"n_inner is {model.sizes['ffn'].size}, not 4 x n_embd = {4 * hidden}")
@@ -78,4 +78,4 @@ def check_expressible(model: Model, layout: str) -> None:
     if settings.get("layer_norm_epsilon") != _EPSILON:
         faults.append(f"layer_norm_epsilon is {settings.get('layer_norm_epsilon')}, not {_EPSILON}")
     if faults:
-        raise InputError(f"the {layout} layout cannot express this model: {'; '.join(faults)}")
+        raise InputError(f"the mesh-jax layout cannot express this model: {'; '.join(faults)}")

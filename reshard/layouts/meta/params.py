@@ -5,7 +5,7 @@ import math
 from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.schema import Config
-from reshard.layouts.trainer_config import Fields, check_agreement, llama3_scaling, rope
+from reshard.layouts.trainers.fields import Fields, check_agreement, llama3_scaling, rope_theta
 from reshard.units import ceil_div
 
 _NOT_COVERED = {
@@ -95,7 +95,7 @@ def _ffn_params(dim: int, width: int) -> Config:
 
 def from_model(model: Model) -> Config:
     """Refuses a model that Meta's code would run as another."""
-    sizes, settings, (theta, scaling) = model.sizes, model.settings, rope(model)
+    sizes, settings, scaling = model.sizes, model.settings, model.rope_scaling
     dim, heads = sizes["hidden"].size, sizes["heads"]
     if heads.size != dim:
         raise InputError(
@@ -118,6 +118,6 @@ def from_model(model: Model) -> Config:
         "vocab_size": sizes["vocab"].size,
         **_ffn_params(dim, sizes["ffn"].size),
         "norm_eps": settings.get("rms_norm_eps"),
-        "rope_theta": theta,
+        "rope_theta": rope_theta(model),
         **({"use_scaled_rope": True} if scaling else {}),
     }

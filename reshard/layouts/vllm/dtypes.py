@@ -5,7 +5,7 @@ from reshard.families.config import with_dtype
 from reshard.families.model import Model
 from reshard.families.quantisation import quantisation_of, without_quantisation
 from reshard.families.schema import EMBED, Config, Slot
-from reshard.layouts.vllm_keys import KeySet
+from reshard.layouts.vllm.keys import KeySet
 from reshard.tensors.dtypes import BF16, F16, F32
 from reshard.tensors.fp8 import ScalesInF32
 from reshard.tensors.ops import cast

@@ -1,0 +1,1 @@
+"""What the two GPT-J layouts are made of."""

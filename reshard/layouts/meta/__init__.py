@@ -1,0 +1,1 @@
+"""The parts of the meta layout: its names and its params.json."""

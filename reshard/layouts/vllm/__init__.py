@@ -1,0 +1,1 @@
+"""The parts of the vllm layout: its keys and its dtypes."""
