@@ -10,6 +10,8 @@ from reshard.tensors.quantised import BLOCK, WHOLE
 
 PER_TENSOR, PER_CHANNEL = (WHOLE, WHOLE), (1, WHOLE)
 
+# Side files in which some quantisers describe the weights, in place of the config or beside it.
+QUANTISATION_FILES = ("quantize_config.json", "hf_quant_config.json")
 # The second is what early compressed-tensors checkpoints call it.
 _KEYS = ("quantization_config", "compression_config")
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 
 from reshard.errors import InputError, by_pattern, listed
 from reshard.families.model import Model
+from reshard.families.tables.deepseek import is_latent
 from reshard.storage.folder import Folder
 from reshard.tensors.dtypes import FP8
 
@@ -35,4 +36,11 @@ def refuse_unclaimed(model: Model, folder: Folder) -> None:
         raise InputError(
             f"{folder} does not match its config, which has no place for these tensors:{listed(names)}\n"
             f"--config names another, and --drop '{next(iter(by_pattern(names)))}' leaves them out"
+        )
+
+
+def refuse_rope_in_halves(model: Model, trainer: str) -> None:
+    if is_latent(model) and not model.settings.get("rope_interleave", True):
+        raise InputError(
+            f"{trainer}'s latent attention turns adjacent channels, and the config has rope_interleave false"
         )

@@ -8,9 +8,11 @@ from fnmatch import fnmatchcase
 from reshard.containers.files import OutputFile, copied, json_file
 from reshard.errors import InputError
 from reshard.families.model import Model
+from reshard.families.quantisation import QUANTISATION_FILES, quantisation_of
 from reshard.layouts.source import Source
 from reshard.storage.base import STAGING, File
 from reshard.storage.folder import Folder, read_text
+from reshard.tensors.quantised import is_scaled
 
 _VOCABULARIES = (
     "tokenizer.json",
@@ -37,7 +39,6 @@ _MODEL_FILES = (
     "video_preprocessor_config.json",
     "processor_config.json",
 )
-_QUANTISATION_FILES = ("quantize_config.json", "hf_quant_config.json")
 _PAPERS = ("readme", "readme.*", "license*", "licence*", "notice", "notice.*", "use_policy.*")
 # What the job writes itself, or would mistake for its own.
 _OURS: tuple[str, ...] = ("config.json", "reshard.json", "*.index.json", "INCOMPLETE.safetensors")
@@ -99,7 +100,7 @@ def gather_side_files(source: Source, model: Model) -> Model:
     """
     adapter = source.adapter_homes
     config = [source.given_config[0]] if source.given_config else []
-    patterns = [*_MODEL_FILES, *_QUANTISATION_FILES, *(["*.py"] if model.config.get("auto_map") else [])]
+    patterns = [*_MODEL_FILES, *QUANTISATION_FILES, *(["*.py"] if model.config.get("auto_map") else [])]
     weights = {file for file in source.folder.inputs if file.name.endswith(_WEIGHTS)}
     for home in [*adapter, *source.homes, *config]:
         papers = [name for name in home.files if home in source.homes and _fits(name.lower(), _PAPERS)]
@@ -129,10 +130,8 @@ def side_outputs(model: Model) -> list[OutputFile]:
     """The side files and the config, which keeps its bytes unless the job has changed what it says."""
     files = dict(model.side_files)
     original = files.pop("config.json", None)
-    if not model.config.get("quantization_config"):
-        files = {
-            name: content for name, content in files.items() if name not in _QUANTISATION_FILES or not model.family
-        }
+    if model.family and not quantisation_of(model.config) and not any(map(is_scaled, model.every_tensor())):
+        files = {name: content for name, content in files.items() if name not in QUANTISATION_FILES}
     outputs = [
         OutputFile(n, [item]) if isinstance(item, bytes) else copied(n, item) for n, item in sorted(files.items())
     ]

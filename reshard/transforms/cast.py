@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from reshard.errors import by_pattern
 from reshard.families.config import with_dtype
 from reshard.families.model import Model
-from reshard.families.quantisation import without_quantisation
+from reshard.families.quantisation import QUANTISATION_FILES, without_quantisation
 from reshard.families.registry import families
 from reshard.tensors import fp8, ops
 from reshard.tensors.dtypes import BF16, F32, FLOATS, FP8, DType
@@ -52,13 +52,21 @@ def _without_activation_scales(model: Model) -> Model:
     return model.but(extras=extras)
 
 
+def _without_quantisation_files(model: Model) -> Model:
+    for name in sorted(model.side_files.keys() & set(QUANTISATION_FILES)):
+        model.findings.note(f"{name} is left behind, since it describes the weights before --dtype")
+    return model.but(
+        side_files={name: file for name, file in model.side_files.items() if name not in QUANTISATION_FILES}
+    )
+
+
 def cast_model(model: Model, dtype: DType) -> Model:
     quantised = [tensor for tensor in model.every_tensor() if tensor.dtype in FP8]
     if dtype in FP8 and quantised:
         if all(map(is_block_fp8, quantised)):
             return model
         model.findings.note("the source's FP8 weights are quantised again, in blocks of 128 x 128, which rounds twice")
-    model = _without_activation_scales(model) if quantised else model
+    model = _without_quantisation_files(_without_activation_scales(model)) if quantised else model
     if dtype in FP8:
         return quantise_model(model, main_dtype(model.every_tensor()) or BF16)
     main = main_dtype(model.every_tensor(), FLOATS | FP8)

@@ -200,3 +200,11 @@ def test_what_is_no_model_of_ours_is_refused(saved, message, tmp_path):
     dcp.save(saved, checkpoint_id=tmp_path)
     with pytest.raises(InputError, match=message):
         reshard.inspect(tmp_path)
+
+
+def test_torchtitan_refuses_latent_attention_that_turns_halves(tmp_path):
+    hf = sample("deepseek-fp8-mp2") / "hf"
+    config = models.config_of(hf) | {"rope_interleave": False}
+    source = models.write(tmp_path / "in", models.tensors(hf), config)
+    with pytest.raises(InputError, match=r"torchtitan's .* rope_interleave false"):
+        reshard.convert(source, tmp_path / "out", to="dcp", dtype="bf16", set={"names": "torchtitan"})

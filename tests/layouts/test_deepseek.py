@@ -280,3 +280,9 @@ def test_damaged_rank_files(two_ranks, tmp_path, damage, message):
     with pytest.raises(reshard.ReshardError, match=message):
         reshard.convert(source, tmp_path / "out")
     assert not (tmp_path / "out/config.json").exists()
+
+
+def test_a_config_with_fewer_layers_than_the_rank_files_is_refused(two_ranks, tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps(models.config_of(two_ranks) | {"num_hidden_layers": 1}))
+    with pytest.raises(reshard.InputError, match=r"no place for these tensors:\s+layers\.1"):
+        reshard.convert(two_ranks, tmp_path / "out", config=config)

@@ -186,3 +186,10 @@ def test_a_half_published_output_is_not_a_source(tiny, tmp_path):
     (source / "INCOMPLETE.safetensors").write_text("-")
     with pytest.raises(InputError, match="is being written by reshard"):
         reshard.convert(source, tmp_path / "out")
+
+
+def test_fused_experts_need_a_family(tiny, tmp_path):
+    config = models.config_of(tiny("qwen3_moe")) | {"model_type": "unheard_of"}
+    source = models.write(tmp_path / "in", models.tensors(tiny("qwen3_moe")), config)
+    with pytest.raises(reshard.InputError, match="experts=fused needs the model's axes"):
+        reshard.convert(source, tmp_path / "out", set={"experts": "fused"})

@@ -176,3 +176,14 @@ def test_norms_that_differ_fail_the_run(native, tmp_path):
 def test_what_meta_cannot_run_is_refused(tiny, tmp_path, changes, options, message):
     with pytest.raises(InputError, match=message):
         reshard.convert(tiny(**PLAIN | changes), tmp_path, to="meta", **options)
+
+
+def test_the_rope_scaling_of_a_model_inside_a_wrapper_is_kept(tiny, tmp_path):
+    plain = tiny("llama", **PLAIN)
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    text = models.config_of(plain) | {"rope_parameters": rope | {"original_max_position_embeddings": 8192}}
+    state = {f"language_model.{name}": tensor for name, tensor in models.tensors(plain).items()}
+    source = models.write(tmp_path / "in", state, {"model_type": "llava", "text_config": text})
+    reshard.convert(source, tmp_path / "out", to="meta")
+    params = json.loads((tmp_path / "out/params.json").read_text())
+    assert (params["rope_theta"], params.get("use_scaled_rope")) == (5e5, True)

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+import torch
 
 import reshard
 from reshard import InputError
@@ -131,3 +132,16 @@ def test_a_hub_cache_of_links(source, tmp_path):
     assert side_files(tmp_path / "out") == listed
     assert not any(path.is_symlink() for path in (tmp_path / "out").rglob("*"))
     models.assert_same(models.tensors(tmp_path / "out"), models.tensors(source))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "unheard_of"])
+def test_a_quantiser_s_own_file_travels_while_it_is_true(tiny, tmp_path, model_type):
+    state, name = models.tensors(tiny()), "model.layers.0.mlp.up_proj.weight"
+    state |= {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(0.5)}
+    source = models.write(tmp_path / "in", state, models.config_of(tiny()) | {"model_type": model_type})
+    described = add(source, ["hf_quant_config.json"])
+    reshard.convert(source, tmp_path / "moved")
+    assert side_files(tmp_path / "moved") == described
+    report = reshard.convert(source, tmp_path / "plain", dtype="bf16")
+    assert not side_files(tmp_path / "plain")
+    assert any("hf_quant_config.json is left behind" in note for note in report.notes)

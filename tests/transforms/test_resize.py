@@ -210,3 +210,26 @@ def test_unknown_tensors_must_be_settled(tiny, tmp_path):
         reshard.convert(source, tmp_path / "out", resize={"intermediate_size": 96})
     reshard.convert(source, tmp_path / "out", resize={"intermediate_size": 96}, replicate="probe.*")
     assert tensors(tmp_path / "out")["probe.weight"].shape == (80,)
+
+
+def test_a_depth_that_the_config_repeats_follows(tmp_path):
+    """transformers 4 saves BART's encoder depth twice, and version 5 lets the second win."""
+    source = seq2seq.save(tmp_path / "in", "bart")
+    models.write(source, tensors(source), config_of(source) | {"num_hidden_layers": 2})
+    reshard.convert(source, tmp_path / "out", resize={"encoder_layers": 1})
+    assert len(models.load(tmp_path / "out", seq2seq.AUTO).model.encoder.layers) == 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gemma2", {}),
+        ("gemma3_text", {"sliding_window_pattern": 3}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}),
+    ],
+)
+def test_kept_layers_keep_their_windows_where_the_config_lists_none(tiny, tmp_path, model_type, settings):
+    config = {key: value for key, value in config_of(tiny(model_type)).items() if key != "layer_types"}
+    source = models.write(tmp_path / "in", tensors(tiny(model_type)), config | settings)
+    reshard.convert(source, tmp_path / "out", resize={"keep_layers": "1,2"})
+    assert models.load(tmp_path / "out").config.layer_types == models.load(source).config.layer_types[1:]

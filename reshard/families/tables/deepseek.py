@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from reshard.families.config import text_config, with_text
+from reshard.families.model import Model
 from reshard.families.mtp import MTP_KEYS, is_mtp
 from reshard.families.parts import ENDS, LAYER, NORMS, ROTARY_BUFFERS, gated_mlp, plain_axes
 from reshard.families.schema import Axis, Condition, Config, Family, Row, Settings
@@ -38,6 +39,11 @@ def _sizes(settings: Settings) -> dict[str, Axis]:
 def _v32_sizes(settings: Settings) -> dict[str, Axis]:
     heads, width = settings.size("index_n_heads"), settings.size("index_head_dim")
     return _sizes(settings) | plain_axes(index_heads=heads, index_head_dim=width, index_queries=heads * width)
+
+
+def is_latent(model: Model) -> bool:
+    """Whether the attention is DeepSeek's."""
+    return "kv_lora" in model.sizes
 
 
 def is_sparse(settings: Settings, layer: int) -> bool:

@@ -74,14 +74,14 @@ FAMILIES = (
     MISTRAL,
     QWEN2,
     QWEN3,
-    _family("gemma2", *_GEMMA_NORMS, *_BIASED, *gated_mlp(), defaults=_GEMMA_DEFAULTS),
+    _family("gemma2", *_GEMMA_NORMS, *_BIASED, *gated_mlp(), defaults=_GEMMA_DEFAULTS | {"sliding_window_pattern": 2}),
     _family(
         "gemma3_text",
         *_GEMMA_NORMS,
         *QK_NORMS,
         *_BIASED,
         *gated_mlp(),
-        defaults=_GEMMA_DEFAULTS | {"vocab_size": 262208},
+        defaults=_GEMMA_DEFAULTS | {"vocab_size": 262208, "sliding_window_pattern": 6},
     ),
     _family(
         "phi3",

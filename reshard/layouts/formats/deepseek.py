@@ -13,7 +13,7 @@ from reshard.families.tables.deepseek import FAMILIES
 from reshard.layouts.base import Layout, Named, Output, Parallel, Target
 from reshard.layouts.deepseek.config import from_inference_config, is_inference_config, to_inference_config
 from reshard.layouts.derive import read_back, skeleton
-from reshard.layouts.refusals import require_ranks
+from reshard.layouts.refusals import refuse_unclaimed, require_ranks
 from reshard.layouts.rules import Rule, arrange
 from reshard.layouts.scales import scales_apart, with_scales
 from reshard.layouts.source import Source
@@ -153,6 +153,7 @@ def read(source: Source) -> Model:
     model.need_family_among(_FAMILIES, "the deepseek layout")
     stored = {name: with_scales(tensors, model.config, _SCALE) for name, tensors in stored.items()}
     model = read_back(source, skeleton(model, head=True), lambda slots: _ranks(slots, len(names)), stored)
+    refuse_unclaimed(model, source.folder)
     return model.but(parallel={"tp": len(names), "ep": len(names)})
 
 

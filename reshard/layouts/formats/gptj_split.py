@@ -12,7 +12,7 @@ from reshard.layouts.base import Layout, Named, Output, Target
 from reshard.layouts.derive import read_whole, skeleton
 from reshard.layouts.gptj.config import gptj_outline
 from reshard.layouts.gptj.order import in_jax_order
-from reshard.layouts.refusals import refuse_fp8
+from reshard.layouts.refusals import refuse_fp8, refuse_unclaimed
 from reshard.layouts.rules import Rule, arrange
 from reshard.layouts.source import Source
 from reshard.layouts.tying import untied
@@ -105,7 +105,9 @@ def read(source: Source) -> Model:
     found = dict(zip(("vocab_size", "n_embd"), tensors[_EMBEDDING.name].shape)) if _EMBEDDING.name in tensors else {}
     layers = {name.split(".")[2] for name in tensors if name.startswith("transformer.h.")}
     model = gptj_outline(source, found | ({"n_layer": len(layers)} if layers else {}))
-    return read_whole(source, skeleton(model, head=True), _parameters, tensors)
+    model = read_whole(source, skeleton(model, head=True), _parameters, tensors)
+    refuse_unclaimed(model, source.folder)
+    return model
 
 
 LAYOUT = Layout("gptj-split", (r"m\.pt", r"b\d+\.pt"), read, write, markers=(r"m\.pt",), families=("gptj",))

@@ -79,7 +79,9 @@ def read(source: Source) -> Model:
 
 
 def write(model: Model, target: Target) -> Output:
-    named = with_aliases(model, to_named(model, chosen_naming(model, target)))
+    if (naming := chosen_naming(model, target)).fused_experts:
+        model.need_family("--set experts=fused")
+    named = with_aliases(model, to_named(model, naming))
     groups = list(shards(named, target.max_shard_nbytes))
     names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
     names = names if len(groups) > 1 else ["model.safetensors"]

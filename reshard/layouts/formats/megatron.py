@@ -8,14 +8,15 @@ from reshard.containers.files import OutputFile
 from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.mtp import without_mtp
+from reshard.families.tables.deepseek import is_latent
 from reshard.layouts.base import Layout, Named, Output, Target
 from reshard.layouts.derive import read_whole, skeleton
 from reshard.layouts.megatron import dist, settings
 from reshard.layouts.megatron.config import to_config
 from reshard.layouts.megatron.flags import model_flags, sparse_layers
 from reshard.layouts.megatron.legacy import RANK_FOLDER, Ranks
-from reshard.layouts.megatron.names import EMBEDDING, OUTPUT, is_latent, rules
-from reshard.layouts.refusals import refuse_fp8, refuse_unclaimed
+from reshard.layouts.megatron.names import EMBEDDING, OUTPUT, rules
+from reshard.layouts.refusals import refuse_fp8, refuse_rope_in_halves, refuse_unclaimed
 from reshard.layouts.rules import arrange
 from reshard.layouts.source import Source
 from reshard.layouts.trainers.fields import Fields
@@ -90,13 +91,6 @@ def _run_config(source: Source) -> Fields | None:
     return settings.from_run_config(file) if file else None
 
 
-def _refuse_rope_in_halves(model: Model) -> None:
-    if is_latent(model) and not model.settings.get("rope_interleave", True):
-        raise InputError(
-            "Megatron's latent attention turns adjacent channels, and the config has rope_interleave false"
-        )
-
-
 def _model(source: Source, args: Fields | None, stored_vocab: int) -> Model:
     """A Hugging Face config says more than Megatron's settings, so it comes first where there is one."""
     _add_homes(source)
@@ -115,7 +109,7 @@ def _model(source: Source, args: Fields | None, stored_vocab: int) -> Model:
         )
     model = without_mtp(source.model(config))
     model.need_family_among(_FAMILIES, "the megatron layout")
-    _refuse_rope_in_halves(model)
+    refuse_rope_in_halves(model, "Megatron")
     if args:
         settings.check_against(model, args)
     return model
@@ -183,7 +177,7 @@ def read(source: Source) -> Model:
 def write(model: Model, target: Target) -> Output:
     refuse_fp8(model, "the megatron layout")
     model = without_mtp(model)
-    _refuse_rope_in_halves(model)
+    refuse_rope_in_halves(model, "Megatron")
     model.with_head()  # Refuses a bare base model.
     alike, layers = len(set(sparse_layers(model))) == 1, target.choice("layers", "auto", "separate")
     loader = f"Megatron-LM, at any parallel sizes: --load {shlex.quote(target.destination)} {model_flags(model)}"

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from reshard.containers.pickles import ordered_dict
 from reshard.containers.torch_files import TorchFile, torch_file
-from reshard.errors import InputError, listed
+from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.schema import Slot
 from reshard.layouts.base import Layout, Named, Output, Parallel, Rank, Target
 from reshard.layouts.derive import read_back, skeleton
-from reshard.layouts.refusals import refuse_fp8, require_ranks
+from reshard.layouts.refusals import refuse_fp8, refuse_unclaimed, require_ranks
 from reshard.layouts.rules import Rule, arrange, members
 from reshard.layouts.source import Source
 from reshard.layouts.spread import CUTS, Spread, even
@@ -189,10 +189,7 @@ def read(source: Source) -> Model:
         file: {n: t for n, t in named.items() if not n.startswith(adamw.PREFIX)} for file, named in stored.items()
     }
     model = read_back(source, outline, lambda slots: _files(slots, parallel), weights)
-    if beyond := [name for name in model.extras if name.startswith("decoder_layers.")]:
-        raise InputError(
-            f"{source.folder} holds more than its config describes; is num_hidden_layers right?{listed(beyond)}"
-        )
+    refuse_unclaimed(model, source.folder)
     companions = _companions(source, outline, parallel, stored)
     return model.but(companions=companions, training=training, parallel={"tp": parallel.tp, "pp": parallel.pp})
 

@@ -11,8 +11,9 @@ from reshard.containers.torch_files import TorchFile, torch_file
 from reshard.errors import InputError
 from reshard.families.model import MTP_LAYER, OPTIMIZER_STATE, TRAINER_STATE, Model
 from reshard.families.schema import MAX_SLOTS
+from reshard.families.tables.deepseek import is_latent
 from reshard.layouts.base import Named
-from reshard.layouts.megatron.names import EXPERTS, FUSED_NORMS, IN_LAYER, LAYERS, ROUTER, is_latent, rules, unfused
+from reshard.layouts.megatron.names import EXPERTS, FUSED_NORMS, IN_LAYER, LAYERS, ROUTER, rules, unfused
 from reshard.layouts.rules import arrange
 from reshard.layouts.source import Source
 from reshard.storage.folder import read_json

@@ -5,7 +5,7 @@ from typing import Any
 
 from reshard.errors import InputError
 from reshard.families.model import Model
-from reshard.layouts.megatron.names import is_latent
+from reshard.families.tables.deepseek import is_latent
 from reshard.layouts.trainers.fields import llama3_scaling, rope_theta
 
 Flags = dict[str, Any]

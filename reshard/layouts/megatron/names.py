@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from reshard.families.model import Model
 from reshard.families.schema import Slot
+from reshard.families.tables.deepseek import is_latent
 from reshard.layouts.meta.names import rope_pairs
 from reshard.layouts.rules import Rule
 from reshard.tensors.tensor import Tensor, interleave
@@ -27,11 +28,6 @@ _PLAIN_NORMS = {fused: plain for plain, fused in FUSED_NORMS.items()}
 
 def unfused(rest: str) -> str:
     return _PLAIN_NORMS.get(rest, rest)
-
-
-def is_latent(model: Model) -> bool:
-    """Whether the attention is DeepSeek's."""
-    return "kv_lora" in model.sizes
 
 
 def _by_group(model: Model, slots: Sequence[Slot], parts: Sequence[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ from reshard.families.model import REBUILT_BUFFER, Model
 from reshard.layouts.base import Named
 from reshard.layouts.derive import read_whole, skeleton
 from reshard.layouts.meta.names import META_RULES
-from reshard.layouts.refusals import refuse_fp8, refuse_unclaimed
+from reshard.layouts.refusals import refuse_fp8, refuse_rope_in_halves, refuse_unclaimed
 from reshard.layouts.rules import Rule, arrange, end_to_end
 from reshard.layouts.source import Source
 from reshard.tensors.dtypes import F32
@@ -55,6 +55,7 @@ def _rules(model: Model, is_used: Callable[[str], bool]) -> list[Rule]:
     family = model.need_family("a checkpoint under torchtitan's names")
     if family.name not in _RULES:
         raise InputError(f"torchtitan's names are known for {', '.join(_RULES)}, and not for {family.name}")
+    refuse_rope_in_halves(model, "torchtitan")
     renamed = _RENAMED if _RULES[family.name] is _DEEPSEEK else _RENAMED | _RENAMED_QKV
     rules = list(_RULES[family.name])
     for old, new in renamed.items():

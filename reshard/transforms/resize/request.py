@@ -17,6 +17,8 @@ _MOST_UNITS = 1 << 14
 # What transformers' classes insist on, whatever `head_dim` says.
 _HEADS_DIVIDE_HIDDEN = ("llama", "gemma2", "gemma3_text")
 _HEADS_FILL_HIDDEN = ("gpt_neox", "deepseek_moe")
+# Configs may repeat a size under transformers' general name, which then overrides the family's own.
+_ALSO_UNDER = {"encoder_layers": "num_hidden_layers", "n_layer": "num_hidden_layers"}
 _PER_LAYER_LISTS = ("layer_types", "mlp_layer_types")
 
 
@@ -92,6 +94,7 @@ def resized_outline(model: Model, sizes: Mapping[str, int | str]) -> tuple[Model
         if changes.setdefault(keys[name], value) != value:
             raise InputError(f"--resize gives {keys[name]} as both {changes[keys[name]]} and {value}")
     changes = _head_settings(model, changes) | changes
+    changes |= {also: changes[key] for key, also in _ALSO_UNDER.items() if key in changes and model.settings.get(also)}
     outline = model.but(config=with_text(model.config, changes), tensors={})
     try:
         counted = [axis for axis in outline.sizes.values() if axis.name.endswith(("heads", "layers"))]
@@ -110,6 +113,12 @@ def with_layers_from(outline: Model, origins: list[int]) -> Model:
             changes[key] = [kinds[origin] for origin in origins]
     if dense := settings.get("mlp_only_layers"):
         changes["mlp_only_layers"] = [layer for layer, origin in enumerate(origins) if origin in dense]
-    if first := settings.get("first_k_dense_replace"):
-        changes["first_k_dense_replace"] = sum(origin < first for origin in origins)
+    for key in ("first_k_dense_replace", *["max_window_layers"] * bool(settings.get("use_sliding_window"))):
+        if first := settings.get(key):
+            changes[key] = sum(origin < first for origin in origins)
+    if (step := settings.get("sliding_window_pattern")) and type(step) is int and not settings.get("layer_types"):
+        kinds = ["sliding_attention" if (origin + 1) % step else "full_attention" for origin in origins]
+        changes |= (
+            {"layer_types": kinds} if any((origin - layer) % step for layer, origin in enumerate(origins)) else {}
+        )
     return outline.but(config=with_text(outline.config, changes))
