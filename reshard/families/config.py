@@ -1,4 +1,4 @@
-"""Edits that keep a Hugging Face config true. Each returns a new config."""
+"""Reading a Hugging Face config, and edits that keep it true. Each edit returns a new config."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -39,7 +39,10 @@ def rope_of(config: Config) -> tuple[float | None, Config | None]:
         if not isinstance(config.get(key) or {}, dict):
             raise InputError(f"the config's {key} is not a JSON object")
     rope = dict(config.get("rope_parameters") or {})
-    rope = dict(rope.get("full_attention", rope))
+    for kind in ("full_attention", "sliding_attention"):
+        if not isinstance(rope.get(kind) or {}, dict):
+            raise InputError(f"the config's rope_parameters.{kind} is not a JSON object")
+    rope = dict(rope.get("full_attention") or rope)
     theta, old_theta = rope.pop("rope_theta", None), config.get("rope_theta")
     if theta is not None and old_theta is not None and theta != old_theta:
         raise InputError(
@@ -63,3 +66,12 @@ def with_both_rope_spellings(config: Config) -> Config:
         "rope_local_base_freq": (rope.get("sliding_attention") or {}).get("rope_theta"),
     }
     return with_text(config, {key: value for key, value in old.items() if value is not None})
+
+
+def refuse_quoted_numbers(config: Config) -> None:
+    """They would reach other layouts' configs as text."""
+    for key, value in config.items():
+        if isinstance(value, dict) and (key.startswith("rope_") or key == "text_config"):
+            refuse_quoted_numbers(value)
+        elif isinstance(value, str) and key.endswith(("_eps", "_epsilon", "_theta")):
+            raise InputError(f"the config's {key} is the text {value!r}; write it without quotes")

@@ -50,7 +50,10 @@ class Settings:
         self.values = {**defaults, **config}
 
     def get(self, key: str, default: Any = None) -> Any:
-        return default if self.values.get(key) is None else self.values[key]
+        value = self.values.get(key)
+        if type(value) is str and value.lower() in ("true", "false"):  # Either would count as true.
+            raise InputError(f"the config's {key} is the text {value!r}; write it without quotes")
+        return default if value is None else value
 
     def size(self, *keys: str, default: int | None = None, least: int = 1) -> int:
         """The value of the first of these keys that is set."""

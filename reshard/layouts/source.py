@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from reshard.errors import InputError
-from reshard.families.config import with_both_rope_spellings
+from reshard.families.config import refuse_quoted_numbers, with_both_rope_spellings
 from reshard.families.model import Findings, Model
 from reshard.families.registry import find_family
 from reshard.families.schema import Config
@@ -70,6 +70,7 @@ class Source:
             raise InputError(f"{self.folder} has no config.json, which --family needs; give one with --config")
         config = {key: value for key, value in config.items() if key != "transformers_weights"}
         if family:
+            refuse_quoted_numbers(config)
             config = family.adapt(with_both_rope_spellings(config), set(names))
         return Model(family, config, findings=self.findings)
 

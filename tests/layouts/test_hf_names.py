@@ -193,3 +193,19 @@ def test_fused_experts_need_a_family(tiny, tmp_path):
     source = models.write(tmp_path / "in", models.tensors(tiny("qwen3_moe")), config)
     with pytest.raises(reshard.InputError, match="experts=fused needs the model's axes"):
         reshard.convert(source, tmp_path / "out", set={"experts": "fused"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"attention_bias": "false"}, "attention_bias is the text 'false'"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps is the text"),
+        ({"rope_parameters": {"rope_theta": "1e4"}}, "rope_theta is the text"),
+        ({"rope_parameters": {"full_attention": 3}}, "full_attention is not a JSON object"),
+        ({"rope_parameters": {"sliding_attention": 3}}, "sliding_attention is not a JSON object"),
+    ],
+)
+def test_settings_of_the_wrong_type_are_refused(tiny, tmp_path, changes, message):
+    source = models.write(tmp_path, models.tensors(tiny()), models.config_of(tiny()) | changes)
+    with pytest.raises(reshard.InputError, match=message):
+        reshard.inspect(source)

@@ -54,7 +54,7 @@ class LoraSettings(BaseModel):
 
 def _refuse_other_kinds(config: Mapping[str, Any], shown: str) -> None:
     way_out = "merge it with peft, and convert the result"
-    if (kind := config.get("peft_type", "LORA")) != "LORA":
+    if str(kind := config.get("peft_type", "LORA")).strip().upper() != "LORA":
         raise InputError(f"{shown} has peft_type {kind}, and reshard merges only LORA; {way_out}")
     for key, value in config.items():
         if value and _VARIANT.fullmatch(key) and key not in _MERGED_VARIANTS:

@@ -16,7 +16,7 @@ _MAX_TRACKER_NBYTES = 1024
 def tracked(folder: Folder, tracker: str) -> str | None:
     """What a tracker file says. A running job rewrites it, so it is not an input of ours."""
     file = folder.peek(tracker)
-    return read(file, 0, min(file.size, _MAX_TRACKER_NBYTES)).decode(errors="replace").strip() if file else None
+    return read(file, 0, min(file.size, _MAX_TRACKER_NBYTES)).decode("utf-8-sig", "replace").strip() if file else None
 
 
 def below(folder: Folder, name: str | None) -> Folder:

@@ -32,8 +32,8 @@ class Reference(Reading):
 
 
 def _gate_mode(value: Any) -> Any:
-    if value not in get_args(GateMode):
-        raise ValueError(f"unknown gate mode {value!r}{suggestion(str(value), get_args(GateMode))}")
+    if (value := str(value).lower()) not in get_args(GateMode):
+        raise ValueError(f"unknown gate mode {value!r}{suggestion(value, get_args(GateMode))}")
     return value
 
 
