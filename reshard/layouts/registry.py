@@ -8,7 +8,7 @@ import re
 from reshard.errors import InputError, suggestion
 from reshard.layouts import formats
 from reshard.layouts.base import Layout, holds, matching
-from reshard.layouts.trainers.runs import tracker_hint
+from reshard.layouts.runs import tracker_hint
 from reshard.storage.folder import Folder
 
 

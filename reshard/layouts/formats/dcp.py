@@ -8,9 +8,9 @@ from reshard.families.model import OPTIMIZER_STATE, TRAINER_STATE, Model
 from reshard.families.schema import EMBED
 from reshard.layouts.base import Layout, Named, Output, Target, holds
 from reshard.layouts.hf_names import chosen_naming, to_named
+from reshard.layouts.runs import add_homes, below
 from reshard.layouts.scales import scales_apart
 from reshard.layouts.source import Source
-from reshard.layouts.trainers.runs import add_homes, below
 from reshard.layouts.trainers.state_dicts import from_trained
 from reshard.layouts.trainers.titan import to_titan
 from reshard.layouts.tying import is_language_model

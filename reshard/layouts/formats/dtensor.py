@@ -10,8 +10,8 @@ from reshard.errors import InputError
 from reshard.families.model import OPTIMIZER_STATE, TRAINER_STATE, Model
 from reshard.layouts.base import Layout, holds, matching
 from reshard.layouts.refusals import require_ranks
+from reshard.layouts.runs import HF_FOLDER, add_homes, verl_actor
 from reshard.layouts.source import Source
-from reshard.layouts.trainers.runs import HF_FOLDER, add_homes, verl_actor
 from reshard.layouts.trainers.state_dicts import from_trained
 from reshard.storage.base import File
 from reshard.storage.folder import Folder

@@ -8,8 +8,8 @@ from reshard.errors import InputError, listed
 from reshard.families.model import Model
 from reshard.layouts.base import Layout, Named, Output, Target, holds
 from reshard.layouts.hf_names import chosen_naming, from_named, to_named, with_aliases
+from reshard.layouts.runs import HF_FOLDER, below, note_followed, verl_actor
 from reshard.layouts.source import Source
-from reshard.layouts.trainers.runs import HF_FOLDER, below, note_followed, verl_actor
 from reshard.layouts.weight_files import read_tensors, shards
 from reshard.storage.folder import Folder, read_json
 

@@ -18,9 +18,9 @@ from reshard.layouts.megatron.legacy import RANK_FOLDER, Ranks
 from reshard.layouts.megatron.names import EMBEDDING, OUTPUT, rules
 from reshard.layouts.refusals import refuse_fp8, refuse_rope_in_halves, refuse_unclaimed
 from reshard.layouts.rules import arrange
+from reshard.layouts.runs import HF_FOLDER, ITERATION_TRACKER, note_followed, open_parent, tracked, verl_actor
 from reshard.layouts.source import Source
 from reshard.layouts.trainers.fields import Fields
-from reshard.layouts.trainers.runs import HF_FOLDER, ITERATION_TRACKER, note_followed, open_parent, tracked, verl_actor
 from reshard.storage.folder import Folder
 from reshard.tensors.dtypes import F32, FP8
 from reshard.tensors.ops import full, total

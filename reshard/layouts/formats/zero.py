@@ -11,8 +11,8 @@ from reshard.errors import InputError, listed
 from reshard.families.model import OPTIMIZER_STATE, TRAINER_STATE, Model
 from reshard.layouts.base import Layout, Named, holds, matching
 from reshard.layouts.refusals import require_ranks
+from reshard.layouts.runs import TAG_TRACKERS, add_homes, below, tracked
 from reshard.layouts.source import Source
-from reshard.layouts.trainers.runs import TAG_TRACKERS, add_homes, below, tracked
 from reshard.layouts.trainers.state_dicts import from_trained
 from reshard.layouts.trainers.zero_partitions import by_group, by_parameter, joined
 from reshard.storage.base import File

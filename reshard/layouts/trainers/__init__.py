@@ -1,1 +1,1 @@
-"""What the layouts of training frameworks share: their folders, settings, names and optimizer state."""
+"""What the layouts of training frameworks share: their settings, names and optimizer state."""
