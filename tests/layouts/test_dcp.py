@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import reshard
 from reshard.errors import InputError, RunError
-from tests.support import models
+from tests.support import deepseek, models
 from tests.support.outside import sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
@@ -208,3 +208,19 @@ def test_torchtitan_refuses_latent_attention_that_turns_halves(tmp_path):
     source = models.write(tmp_path / "in", models.tensors(hf), config)
     with pytest.raises(InputError, match=r"torchtitan's .* rope_interleave false"):
         reshard.convert(source, tmp_path / "out", to="dcp", dtype="bf16", set={"names": "torchtitan"})
+
+
+def test_torchtitan_lists_the_layers_that_predict_further_tokens_as_dropped(tmp_path):
+    config = models.config_of(sample("deepseek-fp8-mp2") / "hf") | {"num_nextn_predict_layers": 1}
+    source, out = models.write(tmp_path / "in", deepseek.random_state(config), config), tmp_path / "out"
+    report = reshard.convert(source, out, to="dcp", dtype="bf16", set={"names": "torchtitan"})
+    assert "a multi-token-prediction layer" in str(report.dropped)
+    assert models.config_of(out)["num_nextn_predict_layers"] == 0
+    layers = {int(name.split(".")[1]) for name in unpacked(out) if name.startswith("layers.")}
+    assert layers == set(range(config["num_hidden_layers"]))
+
+
+@pytest.mark.parametrize("setting", [{"experts": "separate"}, {"key": "app"}])
+def test_torchtitan_refuses_settings_that_it_would_ignore(tiny, tmp_path, setting):
+    with pytest.raises(InputError, match=f"takes no --set {min(setting)}"):
+        reshard.convert(tiny("qwen3_moe"), tmp_path, to="dcp", set={"names": "torchtitan"} | setting)

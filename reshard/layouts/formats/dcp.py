@@ -3,8 +3,9 @@
 import re
 
 from reshard.containers.dcp import CHUNK_FILES, Dcp, dcp_files, read_dcp
-from reshard.errors import InputError, suggestion
+from reshard.errors import InputError
 from reshard.families.model import OPTIMIZER_STATE, TRAINER_STATE, Model
+from reshard.families.mtp import without_mtp
 from reshard.families.schema import EMBED
 from reshard.layouts.base import Layout, Named, Output, Target, holds
 from reshard.layouts.hf_names import chosen_naming, to_named
@@ -24,7 +25,6 @@ _ACCELERATE = "pytorch_model_fsdp_0"
 _MODEL = re.compile(r"(model|module|model_state|model_state_dict|state_dict)")
 _OPTIMIZER = re.compile(r"(optim|optimizers?)(_\w+)?")
 _TRAINER = re.compile(r"((lr_)?schedulers?|data_?loader|train_state|rng|(grad_)?scaler)(_\w+)?")
-_NAMES = ("hf", "torchtitan", "torchtitan-0.2")
 
 
 def find(folder: Folder) -> Folder | None:
@@ -78,12 +78,8 @@ def read(source: Source) -> Model:
     return from_trained(source, {key[len(prefix) :]: dcp.tensor(key) for key in keys if key.startswith(prefix)})
 
 
-def _state_dict(model: Model, target: Target) -> Named:
+def _hf_state_dict(model: Model, target: Target) -> Named:
     """What the trainer's model lists, tied weights included: `dcp.load` refuses a checkpoint that lacks any of it."""
-    if (names := target.settings["names"]) not in _NAMES:
-        raise InputError(f"--set names={names} is not known{suggestion(names, _NAMES)}")
-    if names != "hf":
-        return to_titan(model, newer=names == "torchtitan")
     has_tied_head = model.tied and EMBED in model.tensors and is_language_model(model.config)
     named = to_named(model.with_head() if has_tied_head else model, chosen_naming(model, target))
     aliases = model.family.aliases if model.family else {}
@@ -91,12 +87,15 @@ def _state_dict(model: Model, target: Target) -> Named:
 
 
 def write(model: Model, target: Target) -> Output:
-    state, nesting = _state_dict(model, target), target.settings["key"]
-    if target.settings["names"] != "hf":
-        if nesting not in ("", "model"):
-            raise InputError("torchtitan keeps the weights at the top of a checkpoint, so it takes no --set key")
+    names, nesting = target.choice("names", "hf", "torchtitan", "torchtitan-0.2"), target.settings["key"]
+    if names != "hf":
+        if changed := [key for key in ("key", "experts") if target.settings[key] not in ("", LAYOUT.settings[key])]:
+            raise InputError(f"torchtitan fixes how its checkpoints nest and stack, so it takes no --set {changed[0]}")
+        model = without_mtp(model)
+        state = to_titan(model, newer=names == "torchtitan")
         nesting, loader = "", "torchtitan, with --checkpoint.initial_load_path"
     else:
+        state = _hf_state_dict(model, target)
         argument = f'{{"{nesting}": model.state_dict()}}' if nesting else "model.state_dict()"
         loader = f"torch.distributed.checkpoint.load({argument}, checkpoint_id=...), on any number of ranks"
     paths = {name: (*filter(None, nesting.split(".")), name) for name in state}
