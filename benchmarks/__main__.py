@@ -3,19 +3,15 @@
 import argparse
 import compileall
 import importlib
+import itertools
 import json
 import pkgutil
 import tempfile
 from pathlib import Path
 
 from benchmarks import suites
-from benchmarks.harness import Bench, Row
+from benchmarks.harness import Bench, table
 from tests.support.isolation import isolate
-
-
-def line(row: Row) -> str:
-    verdict = {True: "met", False: "**missed**", None: ""}[row.met]
-    return "| " + " | ".join([*row[:6], verdict]) + " |"
 
 
 def main() -> None:
@@ -33,15 +29,12 @@ def main() -> None:
     out.mkdir(parents=True, exist_ok=True)
     for name in arguments.suites or names:
         suite = importlib.import_module(f"{suites.__name__}.{name}")
-        print(
-            f"\n{suite.__doc__}\n\n| Job | Beside | reshard | Theirs | Result | Target | |\n{'|---' * 7}|", flush=True
-        )
-        rows = []
+        print(f"\n{suite.__doc__}\n")
         with tempfile.TemporaryDirectory(dir=arguments.tmpfs) as tmpfs, tempfile.TemporaryDirectory(dir=out) as disk:
-            for row in suite.run(Bench(Path(tmpfs), Path(disk), arguments.repeats, arguments.scale)):
-                print(line(row), flush=True)
-                rows.append(row._asdict())
-        (out / f"{name}.json").write_text(json.dumps(rows, indent=1))
+            shown, kept = itertools.tee(suite.run(Bench(Path(tmpfs), Path(disk), arguments.repeats, arguments.scale)))
+            for line in table(shown):
+                print(line, flush=True)
+        (out / f"{name}.json").write_text(json.dumps([row._asdict() for row in kept], indent=1))
 
 
 main()

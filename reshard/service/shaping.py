@@ -48,8 +48,8 @@ def _check_suited(model: Model, layout: Layout, options: Shaping) -> None:
             model.findings.note(f"kept, though the family does not know them: {', '.join(by_pattern(sorted(unknown)))}")
         return
     family = model.need_family(f"the {layout.name} layout" if not layout.holds_extras else "cutting it into ranks")
-    if layout.families and family.name not in layout.families:
-        raise InputError(f"the {layout.name} layout holds {', '.join(layout.families)}, and not {family.name}")
+    if layout.families:
+        model.need_family_among(layout.families, f"the {layout.name} layout")
     if unknown := model.extras.keys() - (model.replicated if layout.holds_extras else set()):
         others = {*map(model.name_of, model.tensors), *(model.extras.keys() - unknown)}
         also = f"\n{flags_for('--replicate', unknown, others)} copies them to every rank" * layout.holds_extras
@@ -58,14 +58,6 @@ def _check_suited(model: Model, layout: Layout, options: Shaping) -> None:
             f"{listed(sorted(unknown))}\n{flags_for('--drop', unknown, others)} leaves them out{also}\n"
             "--rename OLD=NEW changes their names"
         )
-
-
-def _without_companions(model: Model, layout: Layout) -> Model:
-    if layout.holds_companions:
-        return model
-    for kind, tensors in model.companions.items():
-        model.findings.drop((f"{kind}.{model.name_of(slot)}" for slot in tensors), "optimizer state")
-    return model.but(companions={})
 
 
 def transformed(model: Model, options: Shaping) -> Model:
@@ -85,7 +77,7 @@ def lay_out(model: Model, options: Shaping, destination: str) -> Output:
     found = model.findings
     model = model.but(findings=replace(found, dropped=dict(found.dropped), notes=list(found.notes)))
     _check_suited(model, layout, options)
-    model = transformed(_without_companions(model, layout), options)
+    model = transformed(model if layout.holds_companions else model.without_companions(), options)
     settings = layout_settings(options)
     assert layout.write is not None
     target = Target(Parallel(options.tp, options.pp, options.ep), settings, int(options.max_shard_size), destination)

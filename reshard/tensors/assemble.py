@@ -40,10 +40,6 @@ def _place(tensor: Tensor) -> tuple[File, int, Shape] | Tensor:
     return (source.file, source.byte_offset, source.strides) if isinstance(source, Stored) and is_plain else tensor
 
 
-def first_copy(name: str, copies: Sequence[Tensor]) -> Tensor:
-    return copies[0]
-
-
 def disjoint(name: str, copies: Sequence[Tensor]) -> Tensor:
     """For formats that store every region once."""
     if len(copies) > 1:

@@ -3,8 +3,17 @@
 import numpy as np
 
 from reshard.errors import ValuesError
-from reshard.tensors.dtypes import BF16, DType
+from reshard.tensors.dtypes import BF16, F16, F32, F64, DType
 from reshard.tensors.sources import Array
+
+INFINITY_BITS = {F16: 0x7C00, BF16: 0x7F80, F32: 0x7F80_0000, F64: 0x7FF0 << 48}
+NAN_BITS = {F16: 0x7E00, BF16: 0x7FC0, F32: 0x7FC0_0000, F64: 0x7FF8 << 48}
+
+
+def all_finite(array: Array, dtype: DType) -> bool:
+    """Two quick passes: as unsigned integers the negative values are the largest, and as signed the positive."""
+    infinity, sign = INFINITY_BITS[dtype], 1 << (8 * dtype.itemsize - 1)
+    return bool(array.max() < sign | infinity and array.view(f"i{dtype.itemsize}").max() < infinity)
 
 
 def values_of(bits: Array, dtype: DType) -> Array:
@@ -38,5 +47,4 @@ def bits_of(name: str, values: Array | float, dtype: DType) -> Array:
                 f"{name} has at least {count} finite value{'s' * (count > 1)} beyond the range of {dtype.torch_name}; "
                 "choose a wider --dtype"
             )
-    nan = np.uint16(0x7FC0) if dtype == BF16 else np.array(np.nan, f"f{dtype.itemsize}").view(dtype.bits)
-    return np.where(np.isnan(exact), nan, bits)
+    return np.where(np.isnan(exact), np.array(NAN_BITS[dtype], dtype.bits), bits)

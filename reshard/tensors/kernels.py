@@ -10,13 +10,12 @@ from reshard.tensors.devices import as_torch as as_torch
 from reshard.tensors.devices import device_of
 from reshard.tensors.devices import torch_dtype as torch_dtype
 from reshard.tensors.dtypes import BF16, F16, F32, F64, DType
+from reshard.tensors.floats import NAN_BITS, all_finite
 from reshard.tensors.sources import Array
 
 if TYPE_CHECKING:
     from reshard.tensors.evaluate import Context
 
-_INFINITY_BITS = {F16: 0x7C00, BF16: 0x7F80, F32: 0x7F80_0000, F64: 0x7FF0 << 48}
-_NAN_BITS = {F16: 0x7E00, BF16: 0x7FC0, F32: 0x7FC0_0000, F64: 0x7FF8 << 48}
 _WIDENING = {(F16, F32), (BF16, F32), (F16, F64), (BF16, F64), (F32, F64)}
 
 
@@ -24,11 +23,6 @@ def as_array(tensor: torch.Tensor) -> Array:
     """The same memory of a CPU tensor, as bit patterns."""
     signed = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
     return tensor.view(signed).numpy().view(f"u{tensor.element_size()}")
-
-
-def all_finite(array: Array, dtype: DType) -> bool:
-    infinity, sign = _INFINITY_BITS[dtype], 1 << (8 * dtype.itemsize - 1)
-    return bool(array.max() < sign | infinity and array.view(f"i{dtype.itemsize}").max() < infinity)
 
 
 def check_rounded(name: str, exact: torch.Tensor, out: Array, dtype: DType) -> None:
@@ -44,7 +38,7 @@ def check_rounded(name: str, exact: torch.Tensor, out: Array, dtype: DType) -> N
             f"{name} has at least {count} finite value{'s' * (count > 1)} beyond the range of {dtype.torch_name} "
             f"(up to {float(exact[exact.isfinite()].abs().max()):.6g}); choose a wider --dtype"
         )
-    np.copyto(out, _NAN_BITS[dtype], where=rounded.isnan().numpy())
+    np.copyto(out, NAN_BITS[dtype], where=rounded.isnan().numpy())
 
 
 def cast(name: str, array: Array, source: DType, out: Array, target: DType, context: "Context") -> None:

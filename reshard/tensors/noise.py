@@ -9,7 +9,8 @@ import numpy as np
 
 from reshard.errors import ValuesError
 from reshard.tensors.boxes import Box
-from reshard.tensors.dtypes import BF16, F16, F32, F64, FLOATS, I64
+from reshard.tensors.dtypes import BF16, F16, F32, FLOATS, I64
+from reshard.tensors.floats import INFINITY_BITS, all_finite
 from reshard.tensors.sources import Array, Computed
 from reshard.tensors.tensor import Tensor
 
@@ -24,7 +25,6 @@ _BLOCK_NUMEL = 1 << 16
 _LEVELS = 1 << 16
 # NumPy converts F16 several times slower than torch, which a small tensor would not repay importing.
 _TORCH_PAYS_FROM_NUMEL = 1 << 21
-_INFINITY_BITS = {F16: 0x7C00, BF16: 0x7F80, F32: 0x7F80_0000, F64: 0x7FF0 << 48}
 
 
 @functools.lru_cache(maxsize=32)
@@ -74,7 +74,7 @@ class Noise(Computed):
                 draws[:count] = stream.random_raw((count + 3) // 4).view("<u2")[:count]
                 levels.take(draws[:count], out=drawn[:count], mode="wrap")
                 self._add(values[block], drawn[:count], wide[:count], result[block])
-        if self._may_overflow(result) and (self._finite(values) & ~self._finite(result)).any():
+        if not all_finite(result, self.dtype) and (self._finite(values) & ~self._finite(result)).any():
             raise ValuesError(f"noise takes {self.name} beyond the range of {self.dtype.torch_name}; lower its scale")
         return out
 
@@ -94,13 +94,8 @@ class Noise(Computed):
             floats = f"f{self.dtype.itemsize}"
             np.add(values.view(floats), drawn, out=out.view(floats), casting="same_kind")
 
-    def _may_overflow(self, bits: Array) -> bool:
-        """Two quick passes: as unsigned integers the negative values are the largest, and as signed the positive."""
-        infinity, sign = _INFINITY_BITS[self.dtype], 1 << (8 * bits.itemsize - 1)
-        return bool(bits.max() >= sign | infinity or bits.view(f"i{bits.itemsize}").max() >= infinity)
-
     def _finite(self, bits: Array) -> Array:
-        finite: Array = bits & _INFINITY_BITS[self.dtype] != _INFINITY_BITS[self.dtype]
+        finite: Array = bits & INFINITY_BITS[self.dtype] != INFINITY_BITS[self.dtype]
         return finite
 
 
