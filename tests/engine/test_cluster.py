@@ -150,9 +150,9 @@ def test_a_faulty_store_and_the_metrics(cluster, medium, undisturbed, s3, hooks)
         deadline, headers = time.monotonic() + 30, {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
         urls = [f"http://127.0.0.1:{node['MetricsExportPort']}/metrics" for node in ray.nodes() if node["Alive"]]
         while "ray_reshard_bytes_total" not in "".join(scraped) and time.monotonic() < deadline:
-            scraped.extend(
-                urllib.request.urlopen(urllib.request.Request(url, headers=headers)).read().decode() for url in urls
-            )
+            for url in urls:
+                with contextlib.suppress(OSError):  # A new node takes a while to serve its metrics.
+                    scraped.append(urllib.request.urlopen(urllib.request.Request(url, headers=headers)).read().decode())
             time.sleep(0.5)
 
     hooks[3] = scrape

@@ -84,13 +84,21 @@ def test_a_journalled_part_that_the_store_lost_is_written_again(place, medium, u
     assert without_manifest(place.files("out")) == undisturbed
 
 
+def heed_ctrl_c():
+    """A shell's background job ignores it, and so would the child."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_real_signal(s3, medium, undisturbed, tmp_path, cli, how):
     source = s3.upload(medium, "in")
     with relay(s3.options["endpoint_url"], 0.001, 40e6) as slow:
         command = ["convert", source, tmp_path, "--tp", 2, "--memory", "64MiB", "--src-option", f"endpoint_url={slow}"]
         with subprocess.Popen(
-            [sys.executable, "-m", "reshard", *map(str, command)], stderr=subprocess.PIPE, text=True
+            [sys.executable, "-m", "reshard", *map(str, command)],
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=heed_ctrl_c,
         ) as job:
             while len(list(tmp_path.glob(".reshard/*/journal/*"))) < 2:
                 assert job.poll() is None
