@@ -1,6 +1,7 @@
 """MinIO for the benchmarks."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ BUCKET = "s3://bench"
 
 class Minio(NamedTuple):
     endpoint: str
+    folder: Path
 
     def upload(self, folder: Path, prefix: str) -> str:
         client = servers.s3_client(self.endpoint)
@@ -25,6 +27,9 @@ class Minio(NamedTuple):
         for page in client.get_paginator("list_objects_v2").paginate(Bucket="bench", Prefix=f"{prefix}/"):
             for entry in page.get("Contents", ()):
                 client.delete_object(Bucket="bench", Key=entry["Key"])
+        # MinIO keeps what was deleted for minutes, and its folder is in memory.
+        for path in (self.folder / ".minio.sys/tmp/.trash").iterdir():
+            shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
@@ -34,6 +39,6 @@ def minio(folder: Path) -> Iterator[Minio]:
         servers.s3_client(endpoint).create_bucket(Bucket="bench")
         os.environ["AWS_ENDPOINT_URL"] = endpoint
         try:
-            yield Minio(endpoint)
+            yield Minio(endpoint, folder)
         finally:
             del os.environ["AWS_ENDPOINT_URL"]

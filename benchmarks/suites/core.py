@@ -1,13 +1,19 @@
 """A Llama-shaped model cut to 8 ranks, on tmpfs and on disk."""
 
 import json
+import os
 import shutil
 import statistics
+import time
 from collections.abc import Iterator
 
 from benchmarks import models
 from benchmarks.harness import Bench, Row, peer, remove, reshard, speedup, timed
 from reshard.units import MIB, show_size
+from tests.support.cluster import ray_cluster
+
+# A new node's agents go on importing for a few seconds.
+_RAY_SETTLES_S = 5
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -30,11 +36,13 @@ def run(bench: Bench) -> Iterator[Row]:
         ratio <= 1.05,
     )
 
-    moving: dict[str, list[float]] = {"local": [], "off": []}
-    for _ in range(bench.repeats):
-        for mode, found in moving.items():
-            found.append(json.loads(timed([*cut, "--ray", mode]).stdout)["moving_seconds"])
-            remove(out)
+    with ray_cluster(num_cpus=os.cpu_count()) as cluster:
+        moving: dict[str, list[float]] = {cluster.address: [], "off": []}
+        time.sleep(_RAY_SETTLES_S)
+        for _ in range(2 * bench.repeats - 1):
+            for mode, found in moving.items():
+                found.append(json.loads(timed([*cut, "--ray", mode]).stdout)["moving_seconds"])
+                remove(out)
     ray, threads = map(statistics.median, moving.values())
     yield Row(
         "Ray, once started",
