@@ -69,6 +69,8 @@ def _walk(bench: Bench, family: str, done: set[tuple[str, str]]) -> Iterator[tup
             per_byte = copy_seconds(source, out) / models.nbytes_in(source)
         for target in targets:
             options = _options(target) | {"config": model}
+            if (target, family) == ("vllm", "gptj"):
+                options["set"] = {"version": "0.30"}
             ours = best_of(2, lambda options=options: reports.append(reshard.convert(source, out, **options)), out)
             copy = per_byte * max(reports[-1].source_bytes, reports[-1].bytes_written)
             yield origin, Pair(ours / copy, target, ours, copy, reports[-1].bytes_read / reports[-1].source_bytes)

@@ -20,6 +20,7 @@ from reshard.units import KIB, MIB, ceil_div
 T = TypeVar("T")
 
 _KEPT_NBYTES = 32 * MIB
+_BULK_NBYTES = 3 * MIB
 _HEADER_NBYTES = 2 * KIB
 
 
@@ -30,10 +31,13 @@ def _view(stored: Stored, box: Box, buffer: Array, offset: int) -> Array:
 
 
 class Fetcher:
-    """Holds the bytes of one `load` at a time, for one thread. Remote requests run side by side on `pool`."""
+    """Holds the bytes of one `load` at a time, for one thread.
 
-    def __init__(self, pool: Executor | None = None) -> None:
-        self.pool = pool
+    Remote requests run side by side on `pool`; or, where they are large, on the narrower `bulk_pool`.
+    """
+
+    def __init__(self, pool: Executor | None = None, bulk_pool: Executor | None = None) -> None:
+        self.pool, self.bulk_pool = pool, bulk_pool or pool
         self.prepared: Mapping[str, bytes] = {}
         self._made: dict[Prepared, bytes] = {}
         self.nbytes_read = 0
@@ -55,11 +59,11 @@ class Fetcher:
         self._gathered: dict[Stored, list[tuple[Box, Array]]] = {}
         self._located: dict[Stored, Stored] = {}
 
-    def _each(self, call: Callable[[T], int], items: Sequence[T], remote: bool) -> None:
-        if self.pool is None or not remote:
+    def _each(self, call: Callable[[T], int], items: Sequence[T], remote: bool, bulk: bool = False) -> None:
+        if (pool := self.bulk_pool if bulk else self.pool) is None or not remote:
             self.nbytes_read += sum(concurrently(call, items, remote))
             return
-        futures = [self.pool.submit(call, item) for item in items]
+        futures = [pool.submit(call, item) for item in items]
         try:
             self.nbytes_read += sum(future.result() for future in as_completed(futures))
         except BaseException:
@@ -126,7 +130,7 @@ class Fetcher:
             open_store(file.location).read_into(file, offset, memory[first:last])
             return last - first
 
-        self._each(read, requests, remote)
+        self._each(read, requests, remote, bulk=self._used >= _BULK_NBYTES * len(requests))
 
     def _gather(self, gather: Gather, remote: bool) -> None:
         stored, box = gather

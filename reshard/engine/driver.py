@@ -15,7 +15,7 @@ from reshard.engine.transaction import Transaction
 from reshard.engine.worker import Assignment, Result
 from reshard.errors import InputError, ReshardError, RunError, StoreUnavailableError, WorkersLostError
 from reshard.options import Running
-from reshard.plan.tasks import Plan, Task
+from reshard.plan.tasks import Task
 from reshard.storage import retries
 from reshard.units import GIB, MIB, show_size
 
@@ -29,9 +29,9 @@ _LOCAL_RAY_PAYS_FROM_NBYTES = 128 * GIB
 _LOCAL_RAY_PAYS_FROM_CPUS = 32
 # The tasks that an actor runs at once. From a disk, a second hides the wait for the next.
 _LOCAL_LANES, _REMOTE_LANES = 2, 8
-# With a bucket, a process runs enough tasks to keep about this much in flight. More would only fill memory.
-_IN_FLIGHT_NBYTES = 512 * MIB
-_REMOTE_THREADS = 24
+# With a bucket, a process admits tasks up to about this much memory. More would only fill memory.
+_IN_FLIGHT_NBYTES = 640 * MIB
+_REMOTE_THREADS = 16
 
 
 @dataclass
@@ -55,11 +55,6 @@ def _is_remote(transaction: Transaction) -> bool:
     return transaction.store.remote or any(file.location.scheme for file in transaction.job.inputs)
 
 
-def _remote_lanes(plan: Plan, most: int) -> int:
-    typical = sorted(task.memory for task in plan.tasks)[len(plan.tasks) // 2] if plan.tasks else 0
-    return min(most, max(4, _IN_FLIGHT_NBYTES // max(1, typical)))
-
-
 def choose_mode(transaction: Transaction, options: Running) -> str:
     """`off`, `local`, `auto` for the cluster that is given, or an address."""
     if options.ray != "auto":
@@ -77,7 +72,7 @@ def project(transaction: Transaction, options: Running, outcome: Outcome) -> str
     """Fill in the executor and its workers as far as they are known before Ray runs. Returns the mode."""
     mode = choose_mode(transaction, options)
     outcome.executor = "threads" if mode == "off" else "ray"
-    threads = _remote_lanes(transaction.plan, _REMOTE_THREADS) if _is_remote(transaction) else default_threads(False)
+    threads = _REMOTE_THREADS if _is_remote(transaction) else default_threads(False)
     default = threads if mode == "off" else cpu_count() if mode == "local" else 0
     outcome.workers = min(options.workers or default, len(transaction.plan.tasks))
     return mode
@@ -156,7 +151,10 @@ def _write(transaction: Transaction, options: Running, outcome: Outcome) -> Queu
 
     queue = Queue(plan, finished, on_result, tick)
     uploads = {name: record.upload(name) for name in plan.sizes}
-    assignment = Assignment(transaction.store.location, uploads, transaction.budget, outcome.device)
+    budget = transaction.budget
+    if _is_remote(transaction) and not options.workers:
+        budget = min(budget, max(_IN_FLIGHT_NBYTES, 3 * plan.peak_memory))
+    assignment = Assignment(transaction.store.location, uploads, budget, outcome.device)
     started = time.monotonic()
     try:
         if outcome.executor == "threads":
@@ -186,7 +184,7 @@ def _run_on_ray(
     pool = ActorPool(
         queue,
         assignment._replace(shared=shared),
-        Demand(options.workers, _remote_lanes(queue.plan, _REMOTE_LANES) if remote else _LOCAL_LANES, local),
+        Demand(options.workers, _REMOTE_LANES if remote else _LOCAL_LANES, local),
     )
     try:
         pool.run()

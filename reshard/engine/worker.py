@@ -23,7 +23,7 @@ from reshard.units import KIB, MIB, ceil_div
 _TILE_NBYTES = 1 * MIB
 _SIBLING_TILES_NBYTES = 4 * MIB
 _LEAST_TILE_NBYTES = 256 * KIB
-_REQUESTS_IN_FLIGHT = 16
+_SMALL_READS_IN_FLIGHT, _LARGE_READS_IN_FLIGHT, _UPLOADS_IN_FLIGHT = 32, 8, 16
 
 
 class Assignment(NamedTuple):
@@ -49,8 +49,8 @@ class Result(NamedTuple):
 class _Lane:
     """The buffers of one running task. Later tasks reuse them, since faulting fresh pages in costs more than a copy."""
 
-    def __init__(self, pool: ThreadPoolExecutor, device: str, memory: int) -> None:
-        self.fetcher = Fetcher(pool)
+    def __init__(self, fetcher: Fetcher, device: str, memory: int) -> None:
+        self.fetcher = fetcher
         self.context = Context(self.fetcher, device)
         self.memory, self.stage = memory, 0
         self.buffer = np.empty(memory, np.uint8)
@@ -92,9 +92,12 @@ class Worker:
         self.assignment = assignment
         self.store = open_writable(assignment.destination)
         self._stopped = threading.Event()
-        # Requests wait in order, so early tasks finish their reads first, and reading overlaps uploading.
-        self._reads = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "reshard-read", retries.end_with, (self._stopped,))
-        self._uploads = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "reshard-upload", retries.end_with, (self._stopped,))
+        # Few large reads run at once, in order, so that early tasks finish theirs and upload while later ones read.
+        self._pools = [
+            ThreadPoolExecutor(count, "reshard-request", retries.end_with, (self._stopped,))
+            for count in (_SMALL_READS_IN_FLIGHT, _LARGE_READS_IN_FLIGHT, _UPLOADS_IN_FLIGHT)
+        ]
+        self._reads, self._bulk_reads, self._uploads = self._pools
         self._admission = threading.Condition()
         self._memory = 0
         self._idle: list[_Lane] = []
@@ -102,7 +105,7 @@ class Worker:
     def stop(self) -> None:
         """Make running tasks end at their next tile or request."""
         self._stopped.set()
-        for pool in (self._reads, self._uploads):
+        for pool in self._pools:
             pool.shutdown(wait=False)
 
     def _admit(self, task: Task) -> _Lane:
@@ -125,7 +128,7 @@ class Worker:
             # A little to spare lets the lane serve the next task too, which is seldom of just the same size.
             memory = max(task.memory, min(task.memory * 5 // 4, self.assignment.budget - self._memory))
             self._memory += memory
-            return _Lane(self._reads, self.assignment.device, memory)
+            return _Lane(Fetcher(self._reads, self._bulk_reads), self.assignment.device, memory)
 
     @contextmanager
     def _lane(self, task: Task) -> Iterator[_Lane]:

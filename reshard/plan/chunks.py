@@ -111,7 +111,8 @@ def chunks(group: Sequence[Member], limits: Limits) -> Iterator[Cutting]:
     """Cut siblings in step, so that each chunk reads a run of source rows once and serves all of them."""
     sizes = [member.span.nbytes for member in group]
     total, largest = sum(sizes), max(sizes)
-    share = limits.part_nbytes if limits.min_part_nbytes else max(limits.part_nbytes // len(group), MIB)
+    # Many siblings get the smallest parts that the store takes, which keeps their task small.
+    share = max(limits.part_nbytes // len(group), limits.min_part_nbytes * 21 // 20, MIB)
     if total <= min(MIB, limits.task_memory // 16):
         yield Cutting(group, streams=False)
         return
