@@ -1,7 +1,7 @@
 """Evaluating lazy tensors into arrays of the calling process, on threads, with no file in between."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from reshard.containers.fetch import Fetcher
 from reshard.engine.threads import default_threads
 from reshard.engine.worker import tile_count
-from reshard.plan.chunks import Cutting, Limits, Member, chunks, grain_of, siblings
+from reshard.plan.chunks import Cutting, Limits, Member, batches, chunks, grain_of, siblings
 from reshard.plan.tasks import Span
 from reshard.storage.stores import open_store
 from reshard.tensors import boxes
@@ -89,20 +89,6 @@ class _Filler(threading.local):
         return True
 
 
-def _batches(cuttings: Iterable[Cutting], nbytes: int) -> Iterator[list[Cutting]]:
-    """Small chunks are read together, so that neighbours share a request."""
-    batch: list[Cutting] = []
-    held = 0
-    for cutting in cuttings:
-        size = sum(boxes.volume(box) * source.dtype.itemsize for m in cutting.members for source, box in m.needs)
-        if batch and held + size > nbytes:
-            yield batch
-            batch, held = [], 0
-        batch.append(cutting)
-        held += size
-    yield batch
-
-
 def into_memory(tensors: Mapping[str, Tensor], budget: int, threads: int | None, device: str) -> dict[str, Array]:
     """Each tensor in memory of its own. `budget` is for the buffers beside those."""
     wanted = {name: needs(tensor) for name, tensor in tensors.items() if tensor.numel}
@@ -116,7 +102,9 @@ def into_memory(tensors: Mapping[str, Tensor], budget: int, threads: int | None,
     ]
     cuttings = [cutting for group in siblings(members) for cutting in chunks(group, limits)]
     assert sum(m.span.nbytes for cutting in cuttings for m in cutting.members) == sum(m.span.nbytes for m in members)
-    batches = _batches(cuttings, min(limits.task_memory, _CHUNK_NBYTES if remote else MIB))
+    steps = batches(
+        cuttings, lambda cutting: cutting.members, min(limits.task_memory, _CHUNK_NBYTES if remote else MIB)
+    )
     arrays = {name: np.empty(tensor.shape, tensor.dtype.bits) for name, tensor in tensors.items()}
     early = {source.key: source for source in sources if isinstance(source, Prepared)}
     prepared: dict[str, bytes] = {}
@@ -126,5 +114,5 @@ def into_memory(tensors: Mapping[str, Tensor], budget: int, threads: int | None,
     ):
         filler = _Filler(arrays, prepared, requests, device)
         prepared |= zip(early, pool.map(lambda source: filler.prepare(source), early.values()))
-        list(pool.map(lambda batch: filler.fill(batch), batches))
+        list(pool.map(lambda batch: filler.fill(batch), steps))
     return arrays

@@ -1,14 +1,17 @@
 """Finding the output tensors that use the same source bytes, and cutting them in step."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from reshard.containers.reads import Reads, by_array, plan_reads
 from reshard.plan.tasks import Span
+from reshard.tensors.boxes import volume
 from reshard.tensors.evaluate import Need, row_grain
 from reshard.tensors.sources import Stored
 from reshard.tensors.tensor import Tensor
 from reshard.units import KIB, MIB, ceil_div
+
+T = TypeVar("T")
 
 # All users of a stored array up to this size are siblings: one request then serves them all.
 _SMALL_ARRAY_NBYTES = 16 * MIB
@@ -73,6 +76,20 @@ def siblings(members: Sequence[Member]) -> list[list[Member]]:
 
 def reads_of(members: Sequence[Member]) -> Reads:
     return plan_reads(by_array([need for member in members for need in member.needs]))
+
+
+def batches(items: Iterable[T], members_of: Callable[[T], Sequence[Member]], nbytes: int) -> Iterator[list[T]]:
+    """Runs of chunks that need about `nbytes`. They are read together, so that neighbours share a request."""
+    batch: list[T] = []
+    held = 0
+    for item in items:
+        size = sum([volume(box) * source.dtype.itemsize for member in members_of(item) for source, box in member.needs])
+        if batch and held + size > nbytes:
+            yield batch
+            batch, held = [], 0
+        batch.append(item)
+        held += size
+    yield batch
 
 
 def _cut(group: Sequence[Member], k: int, n: int) -> list[Member]:

@@ -4,7 +4,6 @@ import heapq
 from collections.abc import Iterator, Sequence
 
 from reshard.plan.chunks import Cutting, Limits, Member
-from reshard.tensors import boxes
 
 
 class Atom:
@@ -19,10 +18,6 @@ class Atom:
         self.body: Body | None = None
         self.index = 0
         self.task: Draft | None = None
-
-    @property
-    def nbytes_needed(self) -> int:
-        return sum([boxes.volume(box) * source.dtype.itemsize for source, box in self.member.needs])
 
 
 class Body:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from reshard.containers.files import Data, OutputFile, Trailer, nbytes_of
 from reshard.errors import InputError
-from reshard.plan.chunks import Limits, Member, chunks, grain_of, reads_of, siblings
+from reshard.plan.chunks import Limits, Member, batches, chunks, grain_of, reads_of, siblings
 from reshard.plan.packing import Atom, Body, Draft, pack
 from reshard.plan.tasks import Chunk, Part, Plan, Span, Tail, Task
 from reshard.storage.base import WritableStore
@@ -182,16 +182,7 @@ class _Planner:
         sources = (source for atom in draft.atoms for source, _ in atom.member.needs if isinstance(source, Stored))
         remote = (source := next(sources, None)) is not None and source.file.location.scheme
         limit = min(64 * MIB if remote else _LOCAL_STEP_NBYTES, self.limits.task_memory // 2)
-        step: list[list[Atom]] = []
-        nbytes = 0
-        for atoms in by_chunk.values():
-            needed = sum([atom.nbytes_needed for atom in atoms])
-            if step and nbytes + needed > limit:
-                yield step
-                step, nbytes = [], 0
-            step.append(atoms)
-            nbytes += needed
-        yield step
+        return batches(by_chunk.values(), lambda atoms: [atom.member for atom in atoms], limit)
 
 
 def _assert_covered(tasks: Sequence[Task], sizes: dict[str, int]) -> None:
