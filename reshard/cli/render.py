@@ -19,6 +19,7 @@ def _(report: Report) -> str:
     if report.status == "unchanged":
         return f"{step}{report.destination} holds this job's output already; nothing to do.{pruned}"
     workers = f"{report.workers or 'all available'} {'Ray actors' if report.executor == 'ray' else 'threads'}"
+    workers = workers.removesuffix("s") if report.workers == 1 else workers
     if report.status == "planned":
         return (
             f"{step}Would read {read} in {report.requests:,} requests and write {written}: {report.tasks:,} tasks in "

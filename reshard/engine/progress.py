@@ -26,6 +26,8 @@ class Progress:
         is_line, self._bar_at = now - self._line_at >= _LINE_EVERY_S, now
         self._line_at = now if is_line else self._line_at
         rate = (self.done - self._before) / max(now - self._started, 1e-6)
+        # The first small files say nothing about the rate.
+        is_steady = 200 * (self.done - self._before) > self.total
         log.log(
             logging.INFO if is_line else logging.DEBUG,
             "%s %s of %s (%d%%), %s/s, %s left",
@@ -34,6 +36,6 @@ class Progress:
             show_size(self.total),
             100 * self.done // max(1, self.total),
             show_size(rate),
-            f"{(self.total - self.done) / rate:.0f} s" if rate else "an unknown time",
+            f"{(self.total - self.done) / rate:.0f} s" if is_steady else "an unknown time",
             extra={"done": self.done, "total": self.total},
         )
