@@ -43,10 +43,7 @@ def run(bench: Bench) -> Iterator[Row]:
     ]
     for job, source, options, theirs, least in jobs:
         job, ours = f"{job}, {nbytes_in(source) / 1e9:.2f} GB", reshard("convert", source, out, *options)
-        # The sources are in memory and torch has just run, so there is nothing left to warm up.
-        found = bench.compare(
-            {"ours": ours, "theirs": theirs}, lambda: remove(out), min(bench.repeats, 2), warm_up=False
-        )
+        found = bench.compare({"ours": ours, "theirs": theirs}, lambda: remove(out), min(bench.repeats, 2))
         yield speedup(job, "plain torch", found["ours"], found["theirs"], least)
         imports = "import reshard.service.convert" + ", torch" * ("--dtype" in options)
         idle, tight = timed([ours[0], "-c", imports]), timed([*ours, "--memory", f"{_BUDGET_MIB}MiB"])
