@@ -21,7 +21,7 @@ from reshard.units import GIB, MIB, show_size
 
 log = logging.getLogger("reshard")
 
-# One process moves about 0.7 GB/s through a cloud client. With cores to spare, actors repay Ray's start from here on.
+# One process's cloud client runs on one core. With cores to spare, actors repay Ray's start from here on.
 _RAY_PAYS_FROM_NBYTES = 8 * GIB
 _RAY_PAYS_FROM_CPUS = 4
 # From a disk, threads run out of the interpreter's lock only on large machines.
@@ -176,8 +176,9 @@ def _run_on_ray(
     from reshard.engine.actors import ActorPool, Demand, live_nodes
 
     store, remote = transaction.store, _is_remote(transaction)
-    largest_first = sorted(transaction.job.inputs, key=lambda file: file.size)
-    local = list({file.location: file for file in largest_first if not file.location.scheme}.values())
+    # The largest file of each local folder stands for the folder.
+    by_size = sorted(transaction.job.inputs, key=lambda file: file.size)
+    local = list({file.location: file for file in by_size if not file.location.scheme}.values())
     if not store.remote and (staged := store.stat(next(iter(assignment.uploads.values())).token)):
         local.append(staged)
     shared = not store.remote and (options.ray != "local" or len(live_nodes()) > 1)
