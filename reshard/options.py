@@ -173,6 +173,12 @@ class Options(Running, Storing, Shaping, Reading):
     """Everything that `convert` takes."""
 
 
+class Loading(Computing, Shaping, Reading):
+    """Everything that `load` takes."""
+
+    rank: int | None = _option(None, "N", "pp_rank * tp + tp_rank. Needed where there are several.")
+
+
 class Retention(Strict):
     """What an export keeps and expects."""
 

@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from reshard.api.keywords import one_path
-from reshard.options import PathLike, validated
-from reshard.service.load_options import Loading
+from reshard.options import Loading, PathLike, validated
 
 if TYPE_CHECKING:
     import torch

@@ -8,9 +8,9 @@ import numpy as np
 
 from reshard.containers.fetch import Fetcher
 from reshard.engine.threads import default_threads
-from reshard.engine.worker import tile_count
-from reshard.plan.chunks import Cutting, Limits, Member, batches, chunks, grain_of, siblings
-from reshard.plan.tasks import Span
+from reshard.engine.tiles import streams, walk
+from reshard.plan.chunks import CHUNK_NBYTES, Member, grain_of, siblings, steps_for
+from reshard.plan.tasks import Chunk, Span
 from reshard.storage.stores import open_store
 from reshard.tensors import boxes
 from reshard.tensors.evaluate import Context, needs
@@ -18,7 +18,6 @@ from reshard.tensors.sources import Array, Prepared, Stored
 from reshard.tensors.tensor import Along, Tensor
 from reshard.units import MIB
 
-_CHUNK_NBYTES = 16 * MIB
 _REQUESTS_IN_FLIGHT = 32
 
 
@@ -49,28 +48,19 @@ class _Filler(threading.local):
     def prepare(self, source: Prepared) -> bytes:
         return source.prepare(self.fetcher.array, self.context.device).tobytes()
 
-    def fill(self, batch: Sequence[Cutting]) -> None:
-        streams = len(batch) == 1 and batch[0].streams
-        if not streams:
-            self.fetcher.load(need for cutting in batch for member in cutting.members for need in member.needs)
-        for cutting in batch:
-            spans = [member.span for member in cutting.members]
-            if streams and len(spans) == 1 and self._read_directly(spans[0]):
-                continue
-            count = tile_count(spans)
-            for k in range(count):
-                tiles = [tile for span in spans if (tile := span.cut(k, count)).stop > tile.start]
-                parts = [part for tile in tiles for part in self._parts(tile)]
-                if streams:
-                    self.fetcher.load_tensors(tensor for tensor, _ in parts)
-                for tensor, out in parts:
+    def fill(self, step: Sequence[Chunk]) -> None:
+        if streams(step) and len(step[0].spans) == 1 and self._read_directly(step[0].spans[0]):
+            return
+        for tiles in walk(step, self.fetcher):
+            for tile in tiles:
+                for tensor, out in self._parts(tile.cut, tile.tensors):
                     self.context.evaluate_into(tensor, out)
         self.fetcher.release()
 
-    def _parts(self, span: Span) -> Iterator[tuple[Tensor, Array]]:
+    def _parts(self, span: Span, tensors: list[Tensor]) -> Iterator[tuple[Tensor, Array]]:
         """A span's elements, each run with its place in the result."""
         flat, start = self.arrays[span.file].reshape(-1), span.start
-        for tensor in span.tensors():
+        for tensor in tensors:
             yield tensor, flat[start : start + tensor.numel].reshape(tensor.shape)
             start += tensor.numel
 
@@ -78,7 +68,7 @@ class _Filler(threading.local):
         """Bytes that only move go from the file to the result, through no buffer."""
         pieces = [
             (_run_in_file(tensor.crop(piece.box)), out[boxes.slices(piece.box)])
-            for tensor, out in self._parts(span)
+            for tensor, out in self._parts(span, span.tensors())
             for piece in tensor.pieces
         ]
         runs = [(run, out) for run, out in pieces if run and out.flags.c_contiguous]
@@ -94,17 +84,14 @@ def into_memory(tensors: Mapping[str, Tensor], budget: int, threads: int | None,
     wanted = {name: needs(tensor) for name, tensor in tensors.items() if tensor.numel}
     sources = dict.fromkeys(source for found in wanted.values() for source, _ in found)
     remote = any(isinstance(source, Stored) and source.file.location.scheme for source in sources)
-    threads = max(1, min(threads or default_threads(remote), budget // (2 * _CHUNK_NBYTES)))
-    limits = Limits(max(MIB, budget // (2 * threads)), min_part_nbytes=0, part_nbytes=_CHUNK_NBYTES)
+    threads = max(1, min(threads or default_threads(remote), budget // (2 * CHUNK_NBYTES)))
+    task_memory = max(MIB, budget // (2 * threads))
     members = [
-        Member(Span(tensors[name], 0, tensors[name].numel, grain_of(tensors[name], limits.task_memory), name, 0), found)
+        Member(Span(tensors[name], 0, tensors[name].numel, grain_of(tensors[name], task_memory), name, 0), found)
         for name, found in wanted.items()
     ]
-    cuttings = [cutting for group in siblings(members) for cutting in chunks(group, limits)]
-    assert sum(m.span.nbytes for cutting in cuttings for m in cutting.members) == sum(m.span.nbytes for m in members)
-    steps = batches(
-        cuttings, lambda cutting: cutting.members, min(limits.task_memory, _CHUNK_NBYTES if remote else MIB)
-    )
+    steps = steps_for(siblings(members), task_memory, remote)
+    assert sum(s.nbytes for step in steps for c in step for s in c.spans) == sum(m.span.nbytes for m in members)
     arrays = {name: np.empty(tensor.shape, tensor.dtype.bits) for name, tensor in tensors.items()}
     early = {source.key: source for source in sources if isinstance(source, Prepared)}
     prepared: dict[str, bytes] = {}
@@ -114,5 +101,5 @@ def into_memory(tensors: Mapping[str, Tensor], budget: int, threads: int | None,
     ):
         filler = _Filler(arrays, prepared, requests, device)
         prepared |= zip(early, pool.map(lambda source: filler.prepare(source), early.values()))
-        list(pool.map(lambda batch: filler.fill(batch), steps))
+        list(pool.map(lambda step: filler.fill(step), steps))
     return arrays

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from reshard.containers.reads import Reads, by_array, plan_reads
-from reshard.plan.tasks import Span
+from reshard.plan.tasks import Chunk, Span
 from reshard.tensors.boxes import volume
 from reshard.tensors.evaluate import Need, row_grain
 from reshard.tensors.sources import Stored
@@ -13,6 +13,7 @@ from reshard.units import KIB, MIB, ceil_div
 
 T = TypeVar("T")
 
+CHUNK_NBYTES = 16 * MIB
 # All users of a stored array up to this size are siblings: one request then serves them all.
 _SMALL_ARRAY_NBYTES = 16 * MIB
 _LARGEST_GRAIN_NBYTES = 8 * MIB
@@ -163,3 +164,11 @@ def chunks(group: Sequence[Member], limits: Limits) -> Iterator[Cutting]:
     for k in range(n):
         if members := group if n == 1 else _cut(group, k, n):
             yield Cutting(members, streams and on_disk, rereads)
+
+
+def steps_for(groups: Iterable[Sequence[Member]], task_memory: int, remote: bool) -> list[list[Chunk]]:
+    """Groups of siblings as steps that may run in any order, for a reader that writes no file."""
+    limits = Limits(task_memory, min_part_nbytes=0, part_nbytes=CHUNK_NBYTES)
+    cuttings = [cutting for group in groups for cutting in chunks(group, limits)]
+    steps = batches(cuttings, lambda cutting: cutting.members, min(task_memory, CHUNK_NBYTES if remote else MIB))
+    return [[Chunk([member.span for member in c.members], c.streams) for c in step] for step in steps if step]

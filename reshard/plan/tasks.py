@@ -63,7 +63,7 @@ class Span(NamedTuple):
     def tensors(self) -> list[Tensor]:
         """Its elements, in order."""
         tensor = self.content
-        if isinstance(tensor, bytes):
+        if isinstance(tensor, bytes) or self.start == self.stop:
             return []
         if self.stop - self.start == tensor.numel:
             return [tensor]

@@ -1,7 +1,7 @@
 """Comparing two checkpoints as models, whatever their layouts."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from reshard.containers.fetch import Fetcher
 from reshard.engine.progress import Progress
 from reshard.engine.threads import default_threads
+from reshard.engine.tiles import walk
 from reshard.errors import ValuesError
 from reshard.families.model import Model
 from reshard.families.schema import HEAD
@@ -16,17 +17,17 @@ from reshard.layouts.base import Named
 from reshard.layouts.hf_names import to_named
 from reshard.layouts.scales import scales_apart
 from reshard.options import Comparing, PathLike, Reading
-from reshard.plan.chunks import Limits, Member, chunks, grain_of
-from reshard.plan.tasks import Span
+from reshard.plan.chunks import Member, grain_of, steps_for
+from reshard.plan.tasks import Chunk, Span
 from reshard.service.reading import open_model, planning
 from reshard.service.reports import Comparison, Difference
 from reshard.tensors.dtypes import DType
 from reshard.tensors.evaluate import Context, needs
 from reshard.tensors.sources import Array
 from reshard.tensors.tensor import Tensor
-from reshard.units import MIB, ceil_div
+from reshard.units import MIB
 
-_LIMITS = Limits(task_memory=128 * MIB, min_part_nbytes=0, part_nbytes=16 * MIB)
+_STEP_MEMORY = 128 * MIB
 
 
 def _comparable(model: Model, other: Model) -> Named:
@@ -51,31 +52,29 @@ class _Comparer(threading.local):
         self.fetcher = Fetcher()
         self.contexts = Context(self.fetcher), Context(self.fetcher)
 
-    def compare(self, work: tuple[Span, Span, bool]) -> float | str | None:
-        """Nothing if two spans are equal bit for bit; else their largest difference, or why one cannot be read."""
-        left, right, streams = work
-        n, largest = min(ceil_div(left.nbytes, MIB), ceil_div(left.stop - left.start, left.grain)), None
-        if not streams:
-            self.fetcher.load(left.needs() + right.needs())
-        try:
-            for k in range(n):
-                pairs = list(zip(left.cut(k, n).tensors(), right.cut(k, n).tensors()))
-                if streams:
-                    self.fetcher.load_tensors(tensor for pair in pairs for tensor in pair)
-                for a, b in pairs:
+    def compare(self, step: Sequence[Chunk]) -> list[Difference]:
+        """Each chunk holds the same elements of two tensors, and its spans' `file` is their name."""
+        found = []
+        for left, right in walk(step, self.fetcher):
+            try:
+                for a, b in zip(left.tensors, right.tensors, strict=True):
                     x, y = self.contexts[0].evaluate(a), self.contexts[1].evaluate(b)
                     if a.dtype != b.dtype or not np.array_equal(x, y):
-                        largest = max(largest or 0.0, _largest_difference(x, a.dtype, y, b.dtype))
-        except ValuesError as error:
-            return str(error)
-        return largest
+                        reason = "values differ" if a.dtype == b.dtype else f"{a.dtype} against {b.dtype}"
+                        found.append(Difference(left.span.file, reason, _largest_difference(x, a.dtype, y, b.dtype)))
+            except ValuesError as error:
+                found.append(Difference(left.span.file, str(error)))
+        return found
 
 
-def _work(name: str, a: Tensor, b: Tensor) -> Iterator[tuple[Span, Span, bool]]:
-    grain = grain_of(a, _LIMITS.task_memory)
-    pair = [Member(Span(tensor, 0, tensor.numel, grain, name, 0), needs(tensor)) for tensor in (a, b)]
-    for cutting in chunks(pair, _LIMITS) if a.numel else ():
-        yield cutting.members[0].span, cutting.members[1].span, cutting.streams
+def _pair(name: str, a: Tensor, b: Tensor) -> list[Member]:
+    grain = grain_of(a, _STEP_MEMORY)
+    return [Member(Span(tensor, 0, tensor.numel, grain, name, 0), needs(tensor)) for tensor in (a, b)]
+
+
+def _gravity(difference: Difference) -> tuple[bool, float]:
+    """A tensor that cannot be read is reported as that; any other by its largest difference."""
+    return difference.max_abs_difference is None, difference.max_abs_difference or 0.0
 
 
 def diff(a: PathLike, b: PathLike, options: Comparing) -> Comparison:
@@ -85,26 +84,21 @@ def diff(a: PathLike, b: PathLike, options: Comparing) -> Comparison:
         left, right = _comparable(first.model, second.model), _comparable(second.model, first.model)
         found = {name: Difference(name, "only in A") for name in left.keys() - right.keys()}
         found |= {name: Difference(name, "only in B") for name in right.keys() - left.keys()}
-        work: list[tuple[Span, Span, bool]] = []
+        pairs = []
         for name in [name for name in left if name in right]:
             if left[name].shape != right[name].shape:
                 found[name] = Difference(name, f"{left[name]} against {right[name]}")
-            else:
-                work += _work(name, left[name], right[name])
-    progress, comparer = Progress("Compared", sum(span.nbytes for span, _, _ in work)), _Comparer()
-    remote = any(file.location.scheme for file in first.inputs | second.inputs)
+            elif left[name].numel:
+                pairs.append(_pair(name, left[name], right[name]))
+        remote = any(file.location.scheme for file in first.inputs | second.inputs)
+        steps = steps_for(pairs, _STEP_MEMORY, remote)
+    progress, comparer = Progress("Compared", sum(pair[0].span.nbytes for pair in pairs)), _Comparer()
     pool = ThreadPoolExecutor(options.workers or default_threads(remote), thread_name_prefix="reshard-diff")
     try:
-        for (span, _, _), result in zip(work, pool.map(lambda item: comparer.compare(item), work)):
-            name = span.file
-            progress.advance(span.nbytes)
-            if isinstance(result, str):
-                found[name] = Difference(name, result)
-            elif result is not None:
-                dtypes = left[name].dtype, right[name].dtype
-                reason = "values differ" if dtypes[0] == dtypes[1] else f"{dtypes[0]} against {dtypes[1]}"
-                earlier = found.setdefault(name, Difference(name, reason))
-                earlier.max_abs_difference = max(earlier.max_abs_difference or 0.0, result)
+        for step, differences in zip(steps, pool.map(lambda step: comparer.compare(step), steps)):
+            progress.advance(sum(chunk.spans[0].nbytes for chunk in step))
+            for difference in differences:
+                found[difference.name] = max(found.get(difference.name, difference), difference, key=_gravity)
     finally:
         pool.shutdown(cancel_futures=True)
     return Comparison(

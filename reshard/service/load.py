@@ -10,8 +10,7 @@ from reshard.engine.memory import into_memory
 from reshard.engine.threads import torch_threads_kept
 from reshard.errors import InputError, by_pattern
 from reshard.layouts.base import Output
-from reshard.options import PathLike, Running
-from reshard.service.load_options import Loading
+from reshard.options import Loading, PathLike, Running
 from reshard.service.reading import open_model, planning
 from reshard.service.shaping import lay_out, target_layout
 from reshard.tensors.kernels import as_torch
