@@ -19,8 +19,8 @@ def main() -> None:
     try:
         flags.app(prog_name="reshard")
     except SystemExit as end:
-        # Tearing torch down takes longer than a small job. Ray needs its exit handlers.
-        if "torch" in sys.modules and "ray" not in sys.modules and isinstance(end.code, int):
+        # Tearing torch or a cloud client down takes as long as a small job. Ray needs its exit handlers.
+        if "ray" not in sys.modules and isinstance(end.code, int):
             with suppress(BrokenPipeError):
                 sys.stdout.flush()
                 sys.stderr.flush()

@@ -1,7 +1,8 @@
 """Taking a record from its commit point to its end. Any driver may do this, and several may at once.
 
-Before each delete, abort or publish a driver looks its target up, checks that the record is unchanged, and then acts
-on exactly that version. So one that stalls and wakes in a later job's time can do no harm.
+Before each delete or abort a driver looks its target up, checks that the record is unchanged, and then acts on exactly
+that version. A publish replaces nothing, and needs this record's uploads, which go before the record does. So a driver
+that stalls and wakes in a later job's time can do no harm.
 """
 
 import posixpath
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 from reshard.engine.record import GUARD, RECORD, Held, load, save
 from reshard.storage.base import STAGING, ConflictError, File, UploadGoneError, WritableStore
-from reshard.storage.stores import concurrently
+from reshard.storage.stores import concurrently, side_by_side
 
 T = TypeVar("T")
 
@@ -43,13 +44,16 @@ class _Step:
             try:
                 self.store.publish(self.record.upload(name), size, crc)
             except (ConflictError, UploadGoneError):
-                # Another driver was quicker, or the answer to our own first attempt was lost.
+                # It was published before: by another driver, or by our own attempt whose answer was lost.
                 if (file := self.store.stat(name)) is None or file.size != size:
                     raise UploadGoneError(f"the uploaded parts of {name} are gone") from None
 
-        present = look_up(self.store, names)
-        self._checked(publish, [name for name in names if name not in present])
+        concurrently(publish, names, self.store.remote)
         self.store.settle({posixpath.dirname(name) for name in names})
+
+    def _abort_uploads(self) -> None:
+        uploads = concurrently(self.store.open_uploads, self.record.names, self.store.remote)
+        self._checked(self.store.abort, [upload for found in uploads for upload in found])
 
     def _move(self, **changes: object) -> Held:
         return save(self.store, self.record._replace(**changes), self.held)  # type: ignore[arg-type]
@@ -78,10 +82,8 @@ class _Step:
 
     def closing(self) -> None:
         store, record = self.store, self.record
-        uploads = concurrently(store.open_uploads, record.names, store.remote)
-        self._checked(store.abort, [upload for found in uploads for upload in found])
-        # Staging goes first: without it, a stalled driver can publish nothing more.
-        sweep(store, record.staging)
+        # Uploads and staging go first: without them, a stalled driver can publish nothing more.
+        side_by_side(store.remote, self._abort_uploads, lambda: sweep(store, record.staging))
         for wave in reversed(record.waves) if record.undo else ():
             self._delete(wave)
         self._delete([GUARD])

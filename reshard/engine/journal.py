@@ -18,6 +18,8 @@ from reshard.storage.stores import concurrently
 # A batch is written after this long, or after this share of the job's bytes, whichever comes first.
 _EVERY_S = 2.0
 _EVERY_SHARE = 0.02
+# In a bucket each batch costs two requests, so they come no faster than this.
+_LEAST_REMOTE_S = 0.5
 
 
 class Journal:
@@ -34,7 +36,8 @@ class Journal:
         self._nbytes += nbytes
 
     def tick(self) -> None:
-        due = self._nbytes >= _EVERY_SHARE * self.plan.nbytes or time.monotonic() - self._flushed_at > _EVERY_S
+        enough = self._nbytes >= _EVERY_SHARE * self.plan.nbytes
+        due = time.monotonic() - self._flushed_at >= (_LEAST_REMOTE_S * self.store.remote if enough else _EVERY_S)
         if due and self._pending and (self._writing is None or self._writing.done()):
             self._flush()
 

@@ -25,7 +25,7 @@ from reshard.errors import InputError, OccupiedError, RunError
 from reshard.plan.planner import plan_files
 from reshard.plan.tasks import Plan
 from reshard.storage.base import ConflictError, Receipt, UploadGoneError, WritableStore, combined_crc
-from reshard.storage.stores import concurrently
+from reshard.storage.stores import concurrently, side_by_side
 from reshard.units import show_size
 from reshard.version import __version__
 
@@ -213,12 +213,15 @@ class Transaction:
             if store.intact(held.record.upload(name), parts[name], reread=False) != parts[name]:
                 raise UploadGoneError(f"parts of {store.location.shown}/{name} were lost after they were written")
 
-        concurrently(make_sure, held.record.names)
-        check_unchanged(self.job.inputs)
-        old = self._survey().old
+        _, _, contents = side_by_side(
+            store.remote,
+            lambda: concurrently(make_sure, held.record.names),
+            lambda: check_unchanged(self.job.inputs),
+            self._survey,
+        )
         listed = {name: list(entry) for name, entry in sorted(files.items())}
         with suppress(ConflictError):
-            self.held = record.save(store, held.record._replace(state="clearing", files=listed, old=old), held)
+            self.held = record.save(store, held.record._replace(state="clearing", files=listed, old=contents.old), held)
         self.conclude()
 
     def conclude(self) -> None:

@@ -11,7 +11,7 @@ from reshard.families.model import Model
 from reshard.families.quantisation import QUANTISATION_FILES, quantisation_of
 from reshard.layouts.source import Source
 from reshard.storage.base import STAGING, File
-from reshard.storage.folder import Folder, read_text
+from reshard.storage.folder import Folder
 from reshard.tensors.quantised import is_scaled
 
 _VOCABULARIES = (
@@ -112,7 +112,7 @@ def gather_side_files(source: Source, model: Model) -> Model:
         if not any(_fits(path, [pattern]) for path in model.side_files):
             raise InputError(f"--include {pattern!r} matches no side file in {source.folder}")
     if file := source.config_file():
-        model = model.but(side_files={**model.side_files, "config.json": read_text(file).encode()})
+        model = model.but(side_files={**model.side_files, "config.json": source.text_of(file).encode()})
     source.findings.left_behind += dict.fromkeys(
         name for home in [*source.homes, *adapter] for name in _left_behind(home)
     )

@@ -14,7 +14,7 @@ from reshard.layouts.base import Named
 from reshard.layouts.surgery import operate
 from reshard.options import Reading
 from reshard.storage.base import File
-from reshard.storage.folder import Folder, open_path, read_json
+from reshard.storage.folder import Folder, open_path, parse_json, read_text
 from reshard.storage.location import Location
 from reshard.tensors.assemble import replicas
 from reshard.tensors.tensor import Tensor
@@ -34,6 +34,7 @@ class Source:
     # The folders of an adapter that lies apart from the model; and whether one lies among the model's tensors.
     adapter_homes: list[Folder] = field(default_factory=list)
     holds_adapter: bool = False
+    _texts: dict[File, str] = field(default_factory=dict)
 
     def open_other(self, path: str) -> tuple[Folder, str | None]:
         """Another input of the job. It shares the source's storage options if it is on the same kind of store."""
@@ -58,10 +59,16 @@ class Source:
             return self.given_config[1]
         return next((file for home in self.homes if (file := home.find("config.json"))), None)
 
+    def text_of(self, file: File) -> str:
+        """A text file, which is fetched once."""
+        if file not in self._texts:
+            self._texts[file] = read_text(file)
+        return self._texts[file]
+
     def config(self) -> Config:
         """The config as it is stored; empty if there is none."""
         file = self.config_file()
-        return read_json(file) if file else {}
+        return parse_json(file, self.text_of(file)) if file else {}
 
     def model(self, config: Config, names: Iterable[str] = ()) -> Model:
         """A model with no tensors yet, of the family that a Hugging Face config and the options give."""

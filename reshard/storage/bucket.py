@@ -42,6 +42,8 @@ class BucketStore(WritableStore):
         super().__init__(location)
         self.bucket, _, self.prefix = location.url.partition("://")[2].partition("/")
         self.options = dict(location.options)
+        # The parts that `intact` found, which spares `publish` a request.
+        self._last_seen: dict[Upload, dict[int, Held]] = {}
         if not self.bucket or location.shown != location.url:
             raise InputError(f"{location.shown} needs a bucket's name, and takes no user info or query")
         if unknown := sorted(set(self.options) - set(self.known_options)):
@@ -76,12 +78,19 @@ class BucketStore(WritableStore):
         return _BufferedPart(self, upload, offset, buffer)
 
     def intact(self, upload: Upload, receipts: Sequence[Receipt], reread: bool) -> list[Receipt]:
-        held = {number: part[:2] for number, part in self.held_parts(upload).items()}
-        return [part for part in receipts if held.get(part.number) in ((part.size, part.crc), (part.size, None))]
+        self._last_seen[upload] = held = self.held_parts(upload)
+        stored = {number: part[:2] for number, part in held.items()}
+        return [part for part in receipts if stored.get(part.number) in ((part.size, part.crc), (part.size, None))]
 
     def publish(self, upload: Upload, size: int, crc: int) -> None:
-        # The parts are listed afresh, since a late duplicate attempt gives the same bytes a new tag.
-        parts = dict(sorted(self.held_parts(upload).items()))
+        try:
+            self._publish(upload, self._last_seen.pop(upload, {}), size, crc)
+        except UploadGoneError:
+            # A late duplicate attempt may have given the same bytes a new tag.
+            self._publish(upload, self.held_parts(upload), size, crc)
+
+    def _publish(self, upload: Upload, held: dict[int, Held], size: int, crc: int) -> None:
+        parts = dict(sorted(held.items()))
         known = [(part_crc, nbytes) for nbytes, part_crc, _ in parts.values() if part_crc is not None]
         whole = parts and sum(part[0] for part in parts.values()) == size
         if not whole or (len(known) == len(parts) and combined_crc(known) != crc):

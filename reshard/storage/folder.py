@@ -140,7 +140,11 @@ def read_text(file: File) -> str:
 
 
 def read_json(file: File) -> dict[str, Any]:
-    if not (text := read_text(file)).strip():
+    return parse_json(file, read_text(file))
+
+
+def parse_json(file: File, text: str) -> dict[str, Any]:
+    if not text.strip():
         raise InputError(f"{file.shown} is empty, and so not valid JSON")
     if text.startswith("version https://git-lfs"):
         raise InputError(f"{file.shown} is a Git LFS pointer; `git lfs pull` fetches the file")

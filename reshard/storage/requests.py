@@ -60,8 +60,12 @@ def retried(attempt: Callable[[], T]) -> T:
 def request(call: Callable[[], Awaitable[T]], explain: Callable[[Exception], Exception], nbytes: int = 0) -> T:
     """Run a coroutine on fsspec's loop under a deadline. `explain` turns the client's errors into ours."""
 
+    async def in_time() -> T:
+        async with asyncio.timeout(timeout_s(nbytes)):
+            return await call()
+
     def attempt() -> T:
-        future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(call(), timeout_s(nbytes)), loop)
+        future = asyncio.run_coroutine_threadsafe(in_time(), loop)
         while not wait([future], timeout=0.25).done:
             if retries.stopped().is_set():
                 future.cancel()

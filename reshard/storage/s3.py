@@ -11,6 +11,7 @@ import s3fs
 from aiobotocore.session import AioSession
 from botocore import exceptions as boto
 from botocore.handlers import add_expect_header
+from botocore.utils import parse_timestamp
 
 from reshard.errors import InputError, StorageError
 from reshard.storage.base import ConflictError, File, Listing, Receipt, Upload, UploadGoneError, crc32c, join
@@ -50,6 +51,8 @@ def _filesystem(options: tuple[tuple[str, Option], ...], environment: tuple[tupl
     session = AioSession(profile=given.get("profile"))
     # Waiting for "100 Continue" would cost every part a round trip.
     session.unregister("before-call.s3", add_expect_header)
+    # dateutil would parse every answer's date, which we seldom look at.
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
     filesystem = s3fs.S3FileSystem(
         session=session,
         **{key: given[key] for key in ("anon", "endpoint_url", "requester_pays") if key in given},
@@ -125,7 +128,7 @@ class S3Store(BucketStore):
         return found
 
     def _file(self, name: str, size: int, entry: dict[str, Any]) -> File:
-        mtime = int(entry["LastModified"].timestamp()) if "LastModified" in entry else 0
+        mtime = int(parse_timestamp(entry["LastModified"]).timestamp()) if "LastModified" in entry else 0
         return File(self.location, name, size, entry["ETag"].strip('"'), mtime)
 
     def stat(self, name: str) -> File | None:

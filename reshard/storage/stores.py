@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from reshard.errors import InputError
 from reshard.storage.base import File, Store, WritableStore
@@ -53,3 +53,7 @@ def concurrently(call: Callable[[T], R], items: Iterable[T], remote: bool = True
         return list(pool.map(call, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def side_by_side(remote: bool, *calls: Callable[[], Any]) -> list[Any]:
+    return concurrently(lambda call: call(), calls, remote)

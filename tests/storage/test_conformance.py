@@ -1,5 +1,6 @@
 """What every store promises."""
 
+import contextlib
 import functools
 import os
 import random
@@ -114,6 +115,20 @@ def test_an_upload_that_lacks_a_part_is_not_published(place):
     with pytest.raises(UploadGoneError):
         store.publish(upload, 5 * MIB + 4, 0)
     assert store.stat("x") is None
+
+
+@pytest.mark.parametrize("place", ["s3", "strict-gcs"], indirect=True)
+@pytest.mark.parametrize("stored_last", [b"right", b"wrong"])
+def test_a_part_that_was_stored_again_after_the_check_is_checked_again(place, stored_last):
+    store = place.store("d")
+    receipt = store.put_part(upload := store.begin("x", 5, ".reshard/1"), b"right")
+    assert store.intact(upload, [receipt], reread=False) == [receipt]
+    for file in store.walk(".reshard/1"):
+        store.delete(file)
+    store.put_part(upload, stored_last)
+    with pytest.raises(UploadGoneError) if stored_last == b"wrong" else contextlib.nullcontext():
+        store.publish(upload, 5, receipt.crc)
+    assert place.files("d").get("x") == (b"right" if stored_last == b"right" else None)
 
 
 @pytest.mark.parametrize("place", ["strict-gcs"], indirect=True)
