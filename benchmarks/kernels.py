@@ -13,7 +13,7 @@ import torch
 
 from reshard.tensors import fp8, ops
 from reshard.tensors.dtypes import BF16, F8_E4M3, F16, F32, DType
-from reshard.tensors.evaluate import Context
+from reshard.tensors.evaluate import SCRATCH_NBYTES, Context
 from reshard.tensors.quantised import BLOCK, Scaled, grid_of
 from reshard.tensors.tensor import Tensor
 from tests.support.memory import fetch, in_memory
@@ -33,10 +33,9 @@ def _jobs() -> dict[str, Tensor]:
 
 def _worker(tensor: Tensor, device: str) -> Callable[[int], None]:
     def work(passes: int) -> None:
-        context = Context(fetch, device)
+        scratch = np.empty(SCRATCH_NBYTES, np.uint8)
         for start in np.tile(np.arange(0, _SHAPE[0], _TILE_ROWS), passes).tolist():
-            context.evaluate(tensor.narrow(0, start, start + _TILE_ROWS))
-            context.forget_tiles()
+            Context(fetch, device, scratch).evaluate(tensor.narrow(0, start, start + _TILE_ROWS))
 
     return work
 

@@ -1,13 +1,23 @@
 """Bringing the bytes that some tensors need into memory, and viewing them as arrays."""
 
+import functools
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Executor, as_completed
+from concurrent.futures import Future, as_completed
 from typing import TypeVar
 
 import numpy as np
 
-from reshard.containers.reads import WINDOWS_IN_FLIGHT, Gather, Range, by_array, is_read_whole, plan_reads, windows
+from reshard.containers.reads import (
+    ALIGNMENT,
+    WINDOWS_IN_FLIGHT,
+    Gather,
+    Range,
+    by_array,
+    is_read_whole,
+    plan_reads,
+    windows,
+)
 from reshard.storage.base import File
 from reshard.storage.stores import concurrently, open_store
 from reshard.tensors import boxes
@@ -18,10 +28,12 @@ from reshard.tensors.tensor import Tensor
 from reshard.units import KIB, MIB, ceil_div
 
 T = TypeVar("T")
+Submit = Callable[[Callable[[], int]], Future[int]]
 
 _KEPT_NBYTES = 32 * MIB
 _BULK_NBYTES = 3 * MIB
 _HEADER_NBYTES = 2 * KIB
+_NO_BUFFER = np.empty(0, np.uint8)
 
 
 def _view(stored: Stored, box: Box, buffer: Array, offset: int) -> Array:
@@ -33,23 +45,22 @@ def _view(stored: Stored, box: Box, buffer: Array, offset: int) -> Array:
 class Fetcher:
     """Holds the bytes of one `load` at a time, for one thread.
 
-    Remote requests run side by side on `pool`; or, where they are large, on the narrower `bulk_pool`.
+    Remote requests run side by side through `submit`; or, where they are large, through `submit_bulk`. Bytes go into
+    `buffer` wherever that is large enough. `prepared` holds the arrays that earlier tasks made.
     """
 
-    def __init__(self, pool: Executor | None = None, bulk_pool: Executor | None = None) -> None:
-        self.pool, self.bulk_pool = pool, bulk_pool or pool
-        self.prepared: Mapping[str, bytes] = {}
+    def __init__(
+        self,
+        submit: Submit | None = None,
+        submit_bulk: Submit | None = None,
+        buffer: Array = _NO_BUFFER,
+        prepared: Mapping[str, bytes] | None = None,
+    ) -> None:
+        self.submit, self.submit_bulk, self._kept = submit, submit_bulk or submit, buffer
+        self.prepared = {} if prepared is None else prepared
         self._made: dict[Prepared, bytes] = {}
         self.nbytes_read = 0
-        self.empty_cache()
-
-    def empty_cache(self) -> None:
-        self._kept: Array = np.empty(0, np.uint8)
         self.release()
-
-    def lend(self, buffer: Array) -> None:
-        """Read into this buffer from now on, wherever it is large enough."""
-        self._kept = buffer
 
     def release(self) -> None:
         """Let go of what the last `load` brought in."""
@@ -60,15 +71,16 @@ class Fetcher:
         self._located: dict[Stored, Stored] = {}
 
     def _each(self, call: Callable[[T], int], items: Sequence[T], remote: bool, bulk: bool = False) -> None:
-        if (pool := self.bulk_pool if bulk else self.pool) is None or not remote:
+        if (submit := self.submit_bulk if bulk else self.submit) is None or not remote:
             self.nbytes_read += sum(concurrently(call, items, remote))
             return
-        futures = [pool.submit(call, item) for item in items]
+        futures = [submit(functools.partial(call, item)) for item in items]
         try:
             self.nbytes_read += sum(future.result() for future in as_completed(futures))
         except BaseException:
             # Requests that are still in flight keep the old buffer to themselves.
-            self.empty_cache()
+            self._kept = _NO_BUFFER
+            self.release()
             raise
 
     def load(self, wanted: Iterable[Need]) -> None:
@@ -78,11 +90,9 @@ class Fetcher:
         enclosed = [stored for stored in arrays if isinstance(stored, Enclosed)]
         self._each(self._locate, [array for array in enclosed if not is_read_whole(array, arrays[array])], remote)
         reads = plan_reads({self._located.get(stored, stored): regions for stored, regions in arrays.items()})
-        nbytes = sum([stop - start + 64 for _, start, stop in reads.ranges])
-        nbytes += sum([boxes.volume(box) * stored.dtype.itemsize + 64 for stored, box in reads.gathers])
-        if nbytes > len(self._kept):
-            self._buffer = np.empty(nbytes, np.uint8)
-            self._kept = self._buffer if nbytes <= _KEPT_NBYTES else self._kept
+        if reads.held > len(self._kept):
+            self._buffer = np.empty(reads.held, np.uint8)
+            self._kept = self._buffer if reads.held <= _KEPT_NBYTES else self._kept
         self._read_ranges(reads.ranges, remote)
         for array in enclosed:
             if array not in self._located:
@@ -112,7 +122,7 @@ class Fetcher:
         return lambda offset, nbytes: envelope[offset - array.byte_offset :][:nbytes].tobytes()
 
     def _reserve(self, nbytes: int) -> int:
-        position, self._used = self._used, self._used + ceil_div(nbytes, 64) * 64
+        position, self._used = self._used, self._used + ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
         return position
 
     def _read_ranges(self, ranges: list[Range], remote: bool) -> None:
@@ -157,7 +167,7 @@ class Fetcher:
     def __call__(self, source: Stored | Prepared, box: Box) -> Array:
         if isinstance(source, Prepared):
             if source.key not in self.prepared and source not in self._made:  # Outside a job, no task has made it.
-                self._made[source] = source.prepare(Fetcher(self.pool).array, "cpu").tobytes()
+                self._made[source] = source.prepare(Fetcher(self.submit).array, "cpu").tobytes()
             array = np.frombuffer(self._made.get(source) or self.prepared[source.key], source.dtype.bits).reshape(
                 source.shape
             )

@@ -11,6 +11,7 @@ from reshard.tensors.evaluate import Need
 from reshard.tensors.sources import Enclosed, Stored
 from reshard.units import MIB, ceil_div
 
+ALIGNMENT = 64
 WINDOW_NBYTES = 2 * MIB
 WINDOWS_IN_FLIGHT = 4
 # Gaps are read through while they stay under this share of a range, so that few bytes are read in vain.
@@ -36,6 +37,8 @@ class Reads(NamedTuple):
     gathers: list[Gather]
     nbytes: int
     requests: int
+    # The buffer that holds what was read; and that, with a gather's windows.
+    held: int
     memory: int
     # The bytes read, with each of a gather's requests priced in bytes.
     cost: int
@@ -136,10 +139,10 @@ def plan_reads(arrays: dict[Stored, list[Box]]) -> Reads:
         for _, start, stop in ranges[first:]:
             nbytes += stop - start
             requests += ceil_div(stop - start, store.request_nbytes)
-    memory, cost, window = nbytes, nbytes, 0
+    held, cost, window = nbytes + ALIGNMENT * (len(ranges) + len(gathers)), nbytes, 0
     for stored, box in gathers:
         read, count, largest = _windows_cost(stored, box)
         nbytes, requests, window = nbytes + read, requests + count, max(window, largest)
         cost += read + count * open_store(stored.file.location).gap_nbytes
-        memory += boxes.volume(box) * stored.dtype.itemsize
-    return Reads(ranges, gathers, nbytes, requests, memory + window * WINDOWS_IN_FLIGHT, cost)
+        held += boxes.volume(box) * stored.dtype.itemsize
+    return Reads(ranges, gathers, nbytes, requests, held, held + window * WINDOWS_IN_FLIGHT, cost)

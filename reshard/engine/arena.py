@@ -1,87 +1,110 @@
-"""A worker's memory: one lane of buffers for each running task, within the budget."""
+"""A worker's memory. Tasks borrow blocks of one mapping, since faulting fresh pages in costs more than a copy."""
 
+import mmap
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import numpy as np
 
-from reshard.containers.fetch import Fetcher
-from reshard.plan.tasks import Task
-from reshard.tensors.evaluate import Context
+from reshard.containers.reads import ALIGNMENT
+from reshard.tensors.sources import Array
+from reshard.units import ceil_div
 
 
-class Lane:
-    """Later tasks reuse its buffers, since faulting fresh pages in costs more than a copy."""
-
-    def __init__(self, fetcher: Fetcher, device: str, memory: int) -> None:
-        self.fetcher = fetcher
-        self.context = Context(self.fetcher, device)
-        self.memory, self.stage = memory, 0
-        self.buffer = np.empty(memory, np.uint8)
-
-    def empty_cache(self) -> None:
-        self.buffer = np.empty(self.memory, np.uint8)
-        self.fetcher.empty_cache()
-        self.context.empty_cache()
-
-    def begin(self, task: Task) -> None:
-        if task.stage != self.stage:
-            self.empty_cache()
-        self.stage, self.fetcher.prepared, self.fetcher.nbytes_read = task.stage, task.inputs, 0
+@dataclass(eq=False)
+class Block:
+    start: int
+    stop: int
+    data: Array
+    # What its borrower may allocate on its own while it holds the block.
+    besides: int = 0
 
 
-class Lanes:
-    """Admits tasks in the order of their arrival. Small ones would otherwise keep a large one waiting to the end."""
+class Arena:
+    """Lends in the order of asking: small tasks would otherwise keep a large one waiting to the job's end.
 
-    def __init__(self, budget: int, device: str, new_fetcher: Callable[[], Fetcher]) -> None:
-        self.budget, self.device, self.new_fetcher = budget, device, new_fetcher
+    The lowest free addresses go first, so no more pages are touched than the tasks in flight need.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
         self._changed = threading.Condition()
         self._waiting: deque[object] = deque()
-        self._idle: list[Lane] = []
-        self._memory = 0
+        self._lent: set[Block] = set()
+        self._map_afresh(budget)
 
-    def _find(self, memory: int) -> Lane | None:
-        """A lane of this size, if the budget has room. Idle lanes keep their buffers until that room is needed."""
-        self._idle.sort(key=lambda lane: lane.memory)
-        if lane := next((lane for lane in self._idle if lane.memory >= memory), None):
-            self._idle.remove(lane)
-            return lane
-        busy = self._memory - sum(lane.memory for lane in self._idle)
-        if busy and busy + memory > self.budget:
+    def _map_afresh(self, nbytes: int) -> None:
+        try:
+            self._map = mmap.mmap(-1, max(1, nbytes), mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError from error
+        with suppress(AttributeError, OSError):
+            self._map.madvise(mmap.MADV_HUGEPAGE)
+        # No page past this has been touched.
+        self._reach = 0
+
+    def _gaps(self) -> list[list[int]]:
+        """The free ranges. The last has no end."""
+        edges = [0, *sorted(edge for block in self._lent for edge in (block.start, block.stop)), 1 << 62]
+        return [[start, stop] for start, stop in zip(edges[::2], edges[1::2]) if start < stop]
+
+    def _discard(self, start: int, stop: int) -> None:
+        start, stop = ceil_div(start, mmap.PAGESIZE) * mmap.PAGESIZE, min(stop, len(self._map))
+        if (nbytes := (stop - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+            self._map.madvise(mmap.MADV_DONTNEED, start, nbytes)
+
+    def _place(self, sizes: Sequence[int], besides: int) -> list[Block] | None:
+        """Blocks of these sizes, if the budget has room or nothing is lent."""
+        gaps, places = self._gaps(), []
+        for size in sizes:
+            aligned = ceil_div(size, ALIGNMENT) * ALIGNMENT
+            gap = next(gap for gap in gaps if gap[1] - gap[0] >= aligned)
+            places.append((gap[0], gap[0] + aligned) if size else (0, 0))
+            gap[0] += aligned
+        top, room = gaps[-1][0], self.budget - besides - sum(block.besides for block in self._lent)
+        if self._lent and top > room:
             return None
-        while self._idle:
-            self._memory -= self._idle.pop(0).memory
-            if self._memory + memory <= self.budget:
-                break
-        # A little to spare lets the lane serve the next task too, which is seldom of just the same size.
-        lane = Lane(self.new_fetcher(), self.device, max(memory, min(memory * 5 // 4, self.budget - self._memory)))
-        self._memory += lane.memory
-        return lane
+        if top > len(self._map):
+            self._map_afresh(top)
+        if self._reach > (most := max(top, room)):
+            self._discard(most, self._reach + mmap.PAGESIZE)
+        self._reach = min(max(self._reach, top), most)
+        blocks = [Block(a, b, np.frombuffer(self._map, np.uint8, size, a)) for (a, b), size in zip(places, sizes)]
+        blocks[0].besides = besides
+        self._lent.update(blocks)
+        return blocks
 
-    def _admit(self, memory: int) -> Lane:
+    @contextmanager
+    def lending(self, sizes: Sequence[int], besides: int) -> Iterator[list[Block]]:
+        """Waits for blocks of these sizes, and for `besides` more bytes that go with the first."""
         with self._changed:
             self._waiting.append(ticket := object())
             try:
-                while self._waiting[0] is not ticket or (lane := self._find(memory)) is None:
+                while self._waiting[0] is not ticket or (blocks := self._place(sizes, besides)) is None:
                     self._changed.wait()
-                return lane
             finally:
                 self._waiting.remove(ticket)
                 self._changed.notify_all()
-
-    @contextmanager
-    def taken_for(self, task: Task) -> Iterator[Lane]:
-        lane, reusable = self._admit(task.memory), False
         try:
-            lane.begin(task)
-            yield lane
-            reusable = True  # After a failure, requests may still be using its buffers.
-        finally:
-            lane.fetcher.release()
-            lane.context.forget_tiles()
+            yield blocks
+        except BaseException:
+            # The failed task's requests may still be writing to its blocks, so nobody else may get those pages.
             with self._changed:
-                self._idle += [lane] if reusable else []
-                self._memory -= 0 if reusable else lane.memory
-                self._changed.notify_all()
+                self._map_afresh(len(self._map))
+            raise
+        finally:
+            self.give_back(*blocks)
+
+    def give_back(self, *blocks: Block) -> None:
+        with self._changed:
+            self._lent.difference_update(blocks)
+            self._changed.notify_all()
+
+    def empty_cache(self) -> None:
+        """Return the pages that are not lent to the system."""
+        with self._changed:
+            for start, stop in self._gaps():
+                self._discard(start, stop)

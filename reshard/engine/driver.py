@@ -31,7 +31,7 @@ _LOCAL_RAY_PAYS_FROM_CPUS = 32
 _LOCAL_LANES, _REMOTE_LANES = 2, 8
 # With a bucket, a process admits tasks up to about this much memory. More would only fill memory.
 _IN_FLIGHT_NBYTES = 640 * MIB
-_REMOTE_THREADS = 16
+_REMOTE_THREADS = 32
 
 
 @dataclass
@@ -151,7 +151,7 @@ def _write(transaction: Transaction, options: Running, outcome: Outcome) -> Queu
 
     queue = Queue(plan, finished, on_result, tick)
     uploads = {name: record.upload(name) for name in plan.sizes}
-    budget = transaction.budget
+    budget = min(transaction.budget, max(_REMOTE_THREADS, outcome.workers) * plan.peak_memory)
     if _is_remote(transaction) and not options.workers:
         budget = min(budget, max(_IN_FLIGHT_NBYTES, 3 * plan.peak_memory))
     assignment = Assignment(transaction.store.location, uploads, budget, outcome.device)

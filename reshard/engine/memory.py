@@ -8,9 +8,9 @@ import numpy as np
 
 from reshard.containers.fetch import Fetcher
 from reshard.engine.threads import default_threads
-from reshard.engine.tiles import streams, walk
+from reshard.engine.tiles import walk
 from reshard.plan.chunks import CHUNK_NBYTES, Member, grain_of, siblings, steps_for
-from reshard.plan.tasks import Chunk, Span
+from reshard.plan.tasks import Chunk, Span, streams
 from reshard.storage.stores import open_store
 from reshard.tensors import boxes
 from reshard.tensors.evaluate import Context, needs
@@ -41,8 +41,7 @@ class _Filler(threading.local):
     def __init__(
         self, arrays: Mapping[str, Array], prepared: dict[str, bytes], requests: Executor, device: str
     ) -> None:
-        self.arrays, self.fetcher = arrays, Fetcher(requests)
-        self.fetcher.prepared = prepared
+        self.arrays, self.fetcher = arrays, Fetcher(requests.submit, prepared=prepared)
         self.context = Context(self.fetcher, device)
 
     def prepare(self, source: Prepared) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from reshard.containers.fetch import Fetcher
-from reshard.plan.tasks import Chunk, Span
+from reshard.plan.tasks import Chunk, Span, streams
 from reshard.tensors.tensor import Tensor
 from reshard.units import KIB, MIB, ceil_div
 
@@ -34,10 +34,6 @@ def _tiles_of(spans: Sequence[Span]) -> Iterable[list[Tile]]:
     if (n := _count(spans)) == 1:
         return [[Tile(span, span, span.tensors()) for span in spans]]
     return ([Tile(span, cut := span.cut(k, n), cut.tensors()) for span in spans] for k in range(n))
-
-
-def streams(step: Sequence[Chunk]) -> bool:
-    return len(step) == 1 and step[0].streams
 
 
 def walk(step: Sequence[Chunk], fetcher: Fetcher) -> Iterator[list[Tile]]:

@@ -1,5 +1,6 @@
 """The worker: it reads a task's source bytes, computes, and stores its parts. It runs in an actor or on threads."""
 
+import functools
 import threading
 import zlib
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,8 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from reshard.containers.fetch import Fetcher
-from reshard.engine.lanes import Lane, Lanes
+from reshard.engine.arena import Arena, Block
+from reshard.engine.priority import PriorityPool
 from reshard.engine.tiles import walk
 from reshard.errors import RunError
 from reshard.plan.tasks import Part, Span, Task, crc32_key
@@ -16,6 +18,7 @@ from reshard.storage import retries
 from reshard.storage.base import PartWriter, Receipt, Upload, combined_crc, crc32c
 from reshard.storage.location import Location
 from reshard.storage.stores import open_writable
+from reshard.tensors.evaluate import Context
 from reshard.units import KIB
 
 _SMALL_READS_IN_FLIGHT, _LARGE_READS_IN_FLIGHT, _UPLOADS_IN_FLIGHT = 32, 8, 16
@@ -104,12 +107,13 @@ class Worker:
         self.assignment = assignment
         self.store = open_writable(assignment.destination)
         self._stopped = threading.Event()
-        # Few large reads run at once, in order, so that early tasks finish theirs and upload while later ones read.
-        self._pools = reads, bulk_reads, self._uploads = [
+        self._pools = self._reads, bulk_reads, self._uploads = [
             ThreadPoolExecutor(count, "reshard-request", retries.end_with, (self._stopped,))
             for count in (_SMALL_READS_IN_FLIGHT, _LARGE_READS_IN_FLIGHT, _UPLOADS_IN_FLIGHT)
         ]
-        self._lanes = Lanes(assignment.budget, assignment.device, lambda: Fetcher(reads, bulk_reads))
+        # Few large reads run at once, the earliest task's first, so that it can upload while later ones read.
+        self._bulk_reads = PriorityPool(bulk_reads)
+        self._arena, self._stage = Arena(assignment.budget), 0
 
     def stop(self) -> None:
         """Make running tasks end at their next tile or request."""
@@ -121,25 +125,40 @@ class Worker:
         if self._stopped.is_set():
             raise RunError("the job was stopped")
 
+    def _enter(self, stage: int) -> None:
+        """The `empty_cache` step between stages."""
+        if stage > self._stage:
+            self._stage = stage
+            self._arena.empty_cache()
+            if self.assignment.device != "cpu":
+                import torch
+
+                torch.cuda.empty_cache()
+
     def run(self, task: Task) -> Result:
-        with self._lanes.taken_for(task) as lane, ExitStack() as cleanup:
+        self._enter(task.stage)
+        sizes = [task.scratch + task.reading, *(part.size * self.store.remote for part in task.parts)]
+        with self._arena.lending(sizes, max(0, task.memory - sum(sizes))) as (work, *buffers), ExitStack() as cleanup:
+            submit_bulk = functools.partial(self._bulk_reads.submit, task.id)
+            fetcher = Fetcher(self._reads.submit, submit_bulk, work.data[task.scratch :], task.inputs)
             if source := task.prepares:
-                array = source.prepare(lane.fetcher.array, self.assignment.device)
-                return Result(task.id, [], {source.key: array.tobytes()}, lane.fetcher.nbytes_read, retries.take())
+                array = source.prepare(fetcher.array, self.assignment.device)
+                return Result(task.id, [], {source.key: array.tobytes()}, fetcher.nbytes_read, retries.take())
             sinks: list[_Sink] = []
-            free, most_joined = lane.buffer, min(_JOINED_NBYTES, task.memory // (16 * max(1, len(task.parts))))
-            for part in task.parts:
-                nbytes, upload = part.size * self.store.remote, self.assignment.uploads[part.file]
-                writer = self.store.open_part(upload, part.offset, free[:nbytes].data, self.assignment.shared)
+            most_joined = min(_JOINED_NBYTES, task.memory // (16 * max(1, len(task.parts))))
+            for part, buffer in zip(task.parts, buffers):
+                upload = self.assignment.uploads[part.file]
+                writer = self.store.open_part(upload, part.offset, buffer.data.data, self.assignment.shared)
                 cleanup.callback(writer.close)
                 sinks.append(_Sink(part, writer, most_joined))
-                free = free[nbytes:]
-            lane.fetcher.lend(free)
-            products = self._fill(task, lane, sinks)
-            lane.fetcher.release()
-            return Result(task.id, self._finish(sinks), products, lane.fetcher.nbytes_read, retries.take())
+            context = Context(fetcher, self.assignment.device, work.data[: task.scratch])
+            products, nbytes_read = self._fill(task, fetcher, context, sinks), fetcher.nbytes_read
+            # Uploads take long, and later tasks can read meanwhile.
+            del context, fetcher
+            self._arena.give_back(work)
+            return Result(task.id, self._finish(sinks, buffers), products, nbytes_read, retries.take())
 
-    def _fill(self, task: Task, lane: Lane, sinks: list[_Sink]) -> dict[str, bytes]:
+    def _fill(self, task: Task, fetcher: Fetcher, context: Context, sinks: list[_Sink]) -> dict[str, bytes]:
         products = _Products()
 
         def take(span: Span, position: int, data: memoryview) -> int:
@@ -150,24 +169,26 @@ class Worker:
             return position + len(data)
 
         for step in task.steps:
-            for tiles in walk(step, lane.fetcher):
+            for tiles in walk(step, fetcher):
                 self._refuse_if_stopped()
                 for span, cut, tensors in tiles:
                     position = cut.position
                     if isinstance(cut.content, bytes):
                         take(span, position, memoryview(cut.content)[cut.start : cut.stop])
                     for tensor in tensors:
-                        position = take(span, position, lane.context.evaluate(tensor).reshape(-1).view("u1").data)
+                        position = take(span, position, context.evaluate(tensor).reshape(-1).view("u1").data)
         return products.by_key()
 
-    def _finish(self, sinks: list[_Sink]) -> list[Receipt]:
+    def _finish(self, sinks: list[_Sink], buffers: list[Block]) -> list[Receipt]:
         if not self.store.remote:
-            return [self._store(sink) for sink in sinks]
-        futures = [self._uploads.submit(self._store, sink) for sink in sinks]
+            return list(map(self._store, sinks, buffers))
+        futures = [self._uploads.submit(self._store, *part) for part in zip(sinks, buffers)]
         for future in wait(futures, return_when=FIRST_EXCEPTION).done:
             future.result()
         return [future.result() for future in futures]
 
-    def _store(self, sink: _Sink) -> Receipt:
+    def _store(self, sink: _Sink, buffer: Block) -> Receipt:
         self._refuse_if_stopped()
-        return sink.writer.finish(sink.receipt())
+        receipt = sink.writer.finish(sink.receipt())
+        self._arena.give_back(buffer)
+        return receipt

@@ -84,12 +84,11 @@ class Draft:
             self._take(sibling)
 
     def _mend(self, body: Body, first: int) -> bool:
-        """Grow one run if it, or what it leaves beside it, is too short."""
+        """Grow one run if what it leaves beside it is too short; or, failing that, if it is too short itself."""
         last = self.runs[body, first]
-        if body.too_short(first, last):
+        wanted = body.stranded(first - 1, -1) + body.stranded(last + 1, 1)
+        if not wanted and body.too_short(first, last):
             wanted = [atom] if (atom := body.free(last + 1) or body.free(first - 1)) else []
-        else:
-            wanted = body.stranded(first - 1, -1) + body.stranded(last + 1, 1)
         for atom in wanted:
             self.take(atom)
         return bool(wanted)

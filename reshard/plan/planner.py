@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from reshard.containers.files import Data, OutputFile, Trailer, nbytes_of
+from reshard.containers.reads import ALIGNMENT
 from reshard.errors import InputError
 from reshard.plan.chunks import Limits, Member, batches, chunks, grain_of, reads_of, siblings
 from reshard.plan.packing import Atom, Body, Draft, pack
-from reshard.plan.tasks import Chunk, Part, Plan, Span, Tail, Task
+from reshard.plan.tasks import Chunk, Part, Plan, Span, Tail, Task, streams
 from reshard.storage.base import WritableStore
 from reshard.tensors.evaluate import SCRATCH_NBYTES, TILE_CACHE_NBYTES, needs, uses_torch
 from reshard.tensors.sources import Prepared, Stored
@@ -17,6 +18,8 @@ from reshard.units import GIB, KIB, MIB, ceil_div
 _LEAST_TASK_MEMORY = 256 * KIB
 _STAGE_NBYTES = 16 * GIB
 _LOCAL_STEP_NBYTES = 2 * MIB
+# What the tiles of a step that streams are read into.
+_STREAMING_NBYTES = 8 * MIB
 
 
 def plan_files(files: Sequence[OutputFile], store: WritableStore, budget: int, task_memory: int | None = None) -> Plan:
@@ -155,24 +158,25 @@ class _Planner:
             part_of |= dict.fromkeys(body.atoms[first : last + 1], len(parts))
             start = body.atoms[first].start
             parts.append(Part(body.name, numbers[body, first], start, body.atoms[last].stop - start))
-        steps, reading, largest = [], 0, 0
+        steps, for_reads, reading, largest = [], 0, 0, 0
         for step in self._steps(draft):
             reads = reads_of([atom.member for atoms in step for atom in atoms])
             self.nbytes_read, self.requests = self.nbytes_read + reads.nbytes, self.requests + reads.requests
-            reading = max(reading, reads.memory)
-            largest = max(largest, *(atom.stop - atom.start for atoms in step for atom in atoms))
             steps.append(
                 [
                     Chunk([a.member.span._replace(part=part_of.get(a)) for a in atoms], atoms[0].chunk.streams)
                     for atoms in step
                 ]
             )
+            for_reads = max(for_reads, reads.memory)
+            reading = max(reading, min(reads.held, _STREAMING_NBYTES) if streams(steps[-1]) else reads.held)
+            largest = max(largest, *(atom.stop - atom.start for atoms in step for atom in atoms))
         buffers = sum([a.stop - a.start for a in draft.atoms if self.limits.min_part_nbytes or not a.body])
-        memory = reading + buffers + min(SCRATCH_NBYTES + TILE_CACHE_NBYTES, 4 * largest)
+        computing = min(SCRATCH_NBYTES + TILE_CACHE_NBYTES, 4 * largest)
+        scratch = min(SCRATCH_NBYTES, computing // ALIGNMENT * ALIGNMENT)
         keys = {s.key for a in draft.atoms for s, _ in a.member.needs if isinstance(s, Prepared)} if makers else ()
-        return Task(
-            number, stage, parts, steps, memory, sorted(makers[k] for k in keys), None, dict.fromkeys(keys, b"")
-        )
+        after, inputs = sorted(makers[key] for key in keys), dict.fromkeys(keys, b"")
+        return Task(number, stage, parts, steps, for_reads + buffers + computing, after, None, inputs, reading, scratch)
 
     def _steps(self, draft: Draft) -> Iterator[list[list[Atom]]]:
         """A task's atoms by chunk, in batches that are read together: small from a disk, large from a bucket."""

@@ -83,6 +83,10 @@ class Chunk(NamedTuple):
     streams: bool
 
 
+def streams(step: Sequence[Chunk]) -> bool:
+    return len(step) == 1 and step[0].streams
+
+
 class Tail(NamedTuple):
     """A file's last part, which the driver puts together from by-products."""
 
@@ -119,6 +123,9 @@ class Task(NamedTuple):
     prepares: Prepared | None = None
     # The prepared arrays that it uses. The driver fills their values in.
     inputs: Products = {}  # noqa: RUF012
+    # The shares of `memory` that it reads into and computes in.
+    reading: int = 0
+    scratch: int = 0
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,5 @@
 """Turning a lazy tensor into an array: what it needs from storage, and how its pieces are put together."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -95,9 +94,11 @@ def copy_into(out: Array, array: Array) -> None:
 class Context:
     """Evaluates tensors on one thread. `fetch` gives a box of a stored or prepared array."""
 
-    def __init__(self, fetch: Callable[[Stored | Prepared, Box], Array], device: str = "cpu") -> None:
+    def __init__(
+        self, fetch: Callable[[Stored | Prepared, Box], Array], device: str = "cpu", scratch: Array | None = None
+    ) -> None:
         self.fetch, self.device = fetch, device
-        self._arena = np.empty(SCRATCH_NBYTES, np.uint8)
+        self._scratch = np.empty(SCRATCH_NBYTES, np.uint8) if scratch is None else scratch
         self._used = 0
         self._tiles: OrderedDict[tuple[Source, Box], Array] = OrderedDict()
         self._tiles_nbytes = 0
@@ -105,20 +106,10 @@ class Context:
     def scratch(self, dtype: DType, shape: Shape) -> Array:
         """An uninitialised array that lasts until the next `evaluate`. Reusing memory saves its page faults."""
         start, nbytes = self._used, prod(shape) * dtype.itemsize
-        if start + nbytes > len(self._arena):
+        if start + nbytes > len(self._scratch):
             return np.empty(shape, dtype.bits)
         self._used += ceil_div(nbytes, 64) * 64
-        return np.ndarray(shape, dtype.bits, self._arena, start)
-
-    def forget_tiles(self) -> None:
-        self._tiles.clear()
-        self._tiles_nbytes = 0
-
-    def empty_cache(self) -> None:
-        self.forget_tiles()
-        self._arena = np.empty(SCRATCH_NBYTES, np.uint8)
-        if self.device != "cpu" and "torch" in sys.modules:
-            sys.modules["torch"].cuda.empty_cache()
+        return np.ndarray(shape, dtype.bits, self._scratch, start)
 
     def evaluate(self, tensor: Tensor) -> Array:
         """The tensor as a contiguous array, valid until the next call. Bytes that only move are not copied."""
