@@ -32,8 +32,10 @@ def _driver_seconds(plan: Plan, folder: Path) -> float:
     from reshard.engine import actors
 
     class Idle(actors._Actor):
-        def run(self, task):
-            return Result(task.id, [Receipt(part.number, part.offset, part.size, 0) for part in task.parts], {})
+        def run(self, tasks):
+            return [
+                Result(t.id, [Receipt(part.number, part.offset, part.size, 0) for part in t.parts], {}) for t in tasks
+            ]
 
     store = open_writable(Location.parse(folder))
     journal = Journal(store, Record("id", "writing", "", {}, {}, "", 0, []), plan)

@@ -53,24 +53,26 @@ class _Actor:
     def ping(self) -> None:
         pass
 
-    def run(self, task: Task) -> Result | ReshardError:
+    def run(self, tasks: Sequence[Task]) -> list[Result] | ReshardError:
         try:
-            result = self.worker.run(task)
+            results = [self.worker.run(task) for task in tasks]
         except ReshardError as error:
             return error
-        for op, nbytes in (("read", result.nbytes_read), ("write", task.nbytes)):
+        for op, nbytes in (("read", sum(r.nbytes_read for r in results)), ("write", sum(t.nbytes for t in tasks))):
             if nbytes:
                 self.bytes.inc(nbytes, {"op": op})
-        self.tasks.inc()
-        return result
+        self.tasks.inc(len(tasks))
+        return results
 
 
 class Demand(NamedTuple):
-    """How many actors the user asked for, the tasks that each runs at once, and the local files they must see."""
+    """How many actors the user asked for, the calls that each runs at once, and the local files they must see."""
 
     actors: int | None
     lanes: int
     local_files: Sequence[File]
+    # A call takes further tasks, to run one after another, while it has fewer bytes than this.
+    call_nbytes: int = 0
 
 
 @dataclass(eq=False)
@@ -78,8 +80,9 @@ class _Member:
     handle: Any
     # Known once it has started.
     node: str = ""
-    # The tasks in flight, each with the time it was sent; and when the unanswered ping was sent.
+    # The tasks in flight, each with the time it was sent; the calls that they are in; and when the unanswered ping was sent.
     tasks: dict[int, float] = field(default_factory=dict)
+    load: int = 0
     pinged: float | None = None
     last_heard: float = field(default_factory=time.monotonic)
 
@@ -102,8 +105,8 @@ class ActorPool:
     def __init__(self, queue: Queue, assignment: Assignment, demand: Demand) -> None:
         self.queue, self.assignment, self.demand = queue, assignment, demand
         self.members: list[_Member] = []
-        # What each call in flight is: a task's id, or "start" or "ping".
-        self.calls: dict[Any, tuple[_Member, int | str]] = {}
+        # What each call in flight is: "start", "ping" or "run".
+        self.calls: dict[Any, tuple[_Member, str]] = {}
         self.attempts: Counter[int | str] = Counter()
         self.strategy: Any = "SPREAD"
         self.most_ready = 0
@@ -151,15 +154,26 @@ class ActorPool:
             self.members.append(member := _Member(handle))
             self.calls[handle.report.remote(self.demand.local_files)] = (member, "start")
 
+    def _next_tasks(self) -> list[Task]:
+        """The tasks of one call. Towards the job's end they get fewer, so that all actors finish together."""
+        most = max(1, len(self.queue) // (2 * self.demand.lanes * len(self.members)))
+        tasks: list[Task] = []
+        while len(tasks) < most and (task := self.queue.pop()):
+            tasks.append(task)
+            if task.prepares or sum(task.nbytes for task in tasks) >= self.demand.call_nbytes:
+                break
+        return tasks
+
     def _hand_out(self) -> None:
-        """One task to each actor in turn, so that even a small job is spread."""
+        """One call to each actor in turn, so that even a small job is spread."""
         for load in range(self.demand.lanes):
             for member in self.members:
-                if member.ready and len(member.tasks) <= load:
-                    if (task := self.queue.pop()) is None:
+                if member.ready and member.load <= load:
+                    if not (tasks := self._next_tasks()):
                         return
-                    member.tasks[task.id] = time.monotonic()
-                    self.calls[member.handle.run.remote(task)] = (member, task.id)
+                    member.tasks |= dict.fromkeys((task.id for task in tasks), time.monotonic())
+                    member.load += 1
+                    self.calls[member.handle.run.remote(tasks)] = (member, "run")
 
     def _collect(self) -> None:
         if not self.calls:
@@ -172,7 +186,7 @@ class ActorPool:
             if call in self.calls:
                 self._answered(call, *self.calls.pop(call))
 
-    def _answered(self, call: Any, member: _Member, what: int | str) -> None:
+    def _answered(self, call: Any, member: _Member, what: str) -> None:
         try:
             answer = ray.get(call)
         except RuntimeEnvSetupError as error:
@@ -185,10 +199,12 @@ class ActorPool:
         member.last_heard = time.monotonic()
         if isinstance(answer, ReshardError):
             raise answer
-        if isinstance(what, int):
-            del member.tasks[what]
-            self.tasks_by_node[member.node[:8]] += 1
-            self.queue.done(answer)
+        if what == "run":
+            member.load -= 1
+            for result in answer:
+                del member.tasks[result.task]
+                self.tasks_by_node[member.node[:8]] += 1
+                self.queue.done(result)
         elif what == "ping":
             member.pinged = None
         elif answer[1]:

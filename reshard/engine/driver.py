@@ -27,10 +27,13 @@ _RAY_PAYS_FROM_CPUS = 4
 # From a disk, threads run out of the interpreter's lock only on large machines.
 _LOCAL_RAY_PAYS_FROM_NBYTES = 128 * GIB
 _LOCAL_RAY_PAYS_FROM_CPUS = 32
-# The tasks that an actor runs at once. From a disk, a second hides the wait for the next.
+# The calls that an actor runs at once. From a disk, a second hides the wait for the next.
 _LOCAL_LANES, _REMOTE_LANES = 2, 8
+# A call costs about as much as moving 8 MB between disks, so there one call takes several tasks.
+_LOCAL_CALL_NBYTES = 256 * MIB
 # With a bucket, a process admits tasks up to about this much memory. More would only fill memory.
 _IN_FLIGHT_NBYTES = 640 * MIB
+# Twice the uploads in flight, so that some tasks read while a batch of uploads ends.
 _REMOTE_THREADS = 32
 
 
@@ -182,11 +185,8 @@ def _run_on_ray(
     if not store.remote and (staged := store.stat(next(iter(assignment.uploads.values())).token)):
         local.append(staged)
     shared = not store.remote and (options.ray != "local" or len(live_nodes()) > 1)
-    pool = ActorPool(
-        queue,
-        assignment._replace(shared=shared),
-        Demand(options.workers, _REMOTE_LANES if remote else _LOCAL_LANES, local),
-    )
+    lanes, call_nbytes = (_REMOTE_LANES, 0) if remote else (_LOCAL_LANES, _LOCAL_CALL_NBYTES)
+    pool = ActorPool(queue, assignment._replace(shared=shared), Demand(options.workers, lanes, local, call_nbytes))
     try:
         pool.run()
     finally:
