@@ -156,7 +156,7 @@ def _write(transaction: Transaction, options: Running, outcome: Outcome) -> Queu
     uploads = {name: record.upload(name) for name in plan.sizes}
     budget = min(transaction.budget, max(_REMOTE_THREADS, outcome.workers) * plan.peak_memory)
     if _is_remote(transaction) and not options.workers:
-        budget = min(budget, max(_IN_FLIGHT_NBYTES, 3 * plan.peak_memory))
+        budget = min(budget, max(_IN_FLIGHT_NBYTES, 2 * plan.peak_memory))
     assignment = Assignment(transaction.store.location, uploads, budget, outcome.device)
     started = time.monotonic()
     try:

@@ -95,7 +95,7 @@ class Store(ABC):
     # Reading through a gap of this size costs about as much as one more request.
     gap_nbytes = 1 * MIB
     # Longer reads are cut into requests that run side by side.
-    request_nbytes = 8 * MIB
+    request_nbytes = 12 * MIB
 
     def __init__(self, location: Location) -> None:
         self.location = location
