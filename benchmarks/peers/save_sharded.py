@@ -1,4 +1,4 @@
-"""On several ranks, save a Hugging Face model as a trainer does: `save_sharded MODEL OUT fsdp|zero`."""
+"""On several ranks, save a Hugging Face model as a trainer does: `save_sharded MODEL OUT fsdp|verl|zero`."""
 
 import sys
 from pathlib import Path
@@ -12,16 +12,27 @@ from tests.peers.launching import run_ranks
 source, out, trainer = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
 
 
-def fsdp() -> None:
-    """With no optimizer, which `dcp_to_torch_save` would load and write too."""
-    import torch.distributed.checkpoint as dcp
+def _fsdp_state() -> dict[str, torch.Tensor]:
     from torch.distributed.device_mesh import init_device_mesh
 
     from tests.peers.fsdp_ranks import sharded
 
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    state = sharded(LlamaForCausalLM.from_pretrained(source), mesh).state_dict()
+    return sharded(LlamaForCausalLM.from_pretrained(source), mesh).state_dict()
+
+
+def verl() -> None:
+    state = _fsdp_state()
+    (out / "dtensor").mkdir(exist_ok=True)
+    torch.save(state, out / f"dtensor/model_world_size_{dist.get_world_size()}_rank_{dist.get_rank()}.pt")
+
+
+def fsdp() -> None:
+    """With no optimizer, which `dcp_to_torch_save` would load and write too."""
+    import torch.distributed.checkpoint as dcp
+
+    state = _fsdp_state()
     dcp.save({"model": state}, checkpoint_id=out / "dcp")
     dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(out / "safetensors"), save_distributed=True))
 
@@ -36,4 +47,4 @@ def zero() -> None:
         engine.destroy()
 
 
-run_ranks({"fsdp": fsdp, "zero": zero}[trainer])
+run_ranks({"fsdp": fsdp, "verl": verl, "zero": zero}[trainer])

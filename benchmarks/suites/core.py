@@ -4,16 +4,25 @@ import json
 import os
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 
 from benchmarks import models
 from benchmarks.harness import Bench, Row, peer, remove, reshard, speedup, timed
+from benchmarks.routes import RAY_SETTLES_S
 from reshard.units import MIB, show_size
 from tests.support.cluster import ray_cluster
 
-# A new node's agents go on importing for a few seconds.
-_RAY_SETTLES_S = 5
+# Both sides remove the last output just before their job, since memory that was freed earlier can be slower to touch.
+_ONCE_STARTED = """
+import contextlib, shutil, sys, reshard.api
+from reshard.engine.cluster import connected
+source, out, ray = sys.argv[1:]
+with contextlib.nullcontext() if ray == "off" else connected(ray, 0):
+    shutil.rmtree(out, ignore_errors=True)
+    print(reshard.convert(source, out, tp=8, ray=ray).moving_seconds)
+"""
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -38,12 +47,12 @@ def run(bench: Bench) -> Iterator[Row]:
 
     with ray_cluster(num_cpus=os.cpu_count()) as cluster:
         moving: dict[str, list[float]] = {cluster.address: [], "off": []}
-        time.sleep(_RAY_SETTLES_S)
-        for _ in range(2 * bench.repeats - 1):
+        time.sleep(RAY_SETTLES_S)
+        for _ in range(2 * bench.repeats):
             for mode, found in moving.items():
-                found.append(json.loads(timed([*cut, "--ray", mode]).stdout)["moving_seconds"])
-                remove(out)
-    ray, threads = map(statistics.median, moving.values())
+                found.append(float(timed([sys.executable, "-c", _ONCE_STARTED, source, out, mode]).stdout))
+    remove(out)
+    ray, threads = (statistics.median(found[1:]) for found in moving.values())
     yield Row(
         "Ray, once started",
         "threads",

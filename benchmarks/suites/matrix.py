@@ -1,19 +1,21 @@
-"""Each layout that we write, read back into each that shares a family: the worst target of each source, on tmpfs.
+"""Every layout that we read, into every one that we write and that shares a family, by every route.
 
-Jobs run through the Python API in a warm process, so start-up is aside. The copy is `cp -r` of the larger side.
+Also `inspect`, `verify`, `diff` and `load` of each. Every single figure goes to stderr.
 """
 
 import statistics
-import subprocess
-import time
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import reshard
 from benchmarks import models
 from benchmarks.harness import Bench, Row, remove
+from benchmarks.routes import Report, Route, every_route
+from benchmarks.sites import TRIES, seconds_of
 from reshard.layouts.registry import layouts
+from tests.peers.launching import DEEPSPEED_PYTHON, launch
 from tests.support import deepseek
 
 _LLAMA = {"hidden_size": 2304, "intermediate_size": 6144, "num_attention_heads": 18, "num_key_value_heads": 6}
@@ -30,81 +32,116 @@ CONFIGS = {
 COMPUTING = ("mesh-jax", "gptj-split")
 
 
-class Pair(NamedTuple):
+class Origin(NamedTuple):
+    """A checkpoint, the size of its weights, and the layouts that it is converted to."""
+
+    layout: str
+    family: str
+    folder: Path
+    model: Path
+    nbytes: int
+    targets: list[str]
+
+
+class Figure(NamedTuple):
     ratio: float
-    target: str
+    case: str
     ours: float
     copy: float
-    overread: float
 
 
-def best_of(repeats: int, call: Callable[[], object], out: Path) -> float:
-    times = []
-    for _ in range(repeats):
-        remove(out)
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    return min(times)
-
-
-def copy_seconds(folder: Path, out: Path) -> float:
-    seconds = best_of(2, lambda: subprocess.run(["cp", "-r", folder, out], check=True), out)
-    remove(out)
-    return seconds
-
-
-def _options(name: str) -> dict[str, object]:
+def _options(name: str, family: str) -> dict[str, Any]:
     layout = layouts()[name]
-    return {"to": name, "tp": 2 if "tp" in layout.sizes else 1, "set": {"lr": 3e-4} if "lr" in layout.settings else {}}
+    settings = {"lr": 3e-4} if "lr" in layout.settings else {}
+    settings |= {"version": "0.30"} if (name, family) == ("vllm", "gptj") else {}
+    return {"to": name, "tp": 2 if "tp" in layout.sizes else 1, "set": settings}
 
 
-def _walk(bench: Bench, family: str, done: set[tuple[str, str]]) -> Iterator[tuple[str, Pair]]:
-    names = [name for name, layout in layouts().items() if layout.write and family in (layout.families or [family])]
-    model = models.of_family(bench.tmpfs / family, {**CONFIGS[family], "model_type": family})
-    source, out, reports = bench.tmpfs / "source", bench.tmpfs / "out", []
-    for origin in [name for name in names if layouts()[name].read]:
-        if targets := [name for name in names if (origin, name) not in done]:
-            reshard.convert(model, source, **_options(origin))
-            per_byte = copy_seconds(source, out) / models.nbytes_in(source)
-        for target in targets:
-            options = _options(target) | {"config": model}
-            if (target, family) == ("vllm", "gptj"):
-                options["set"] = {"version": "0.30"}
-            ours = best_of(2, lambda options=options: reports.append(reshard.convert(source, out, **options)), out)
-            copy = per_byte * max(reports[-1].source_bytes, reports[-1].bytes_written)
-            yield origin, Pair(ours / copy, target, ours, copy, reports[-1].bytes_read / reports[-1].source_bytes)
-            done.add((origin, target))
-        remove(source, out)
-    remove(model)
+def _written(root: Path) -> Iterator[Origin]:
+    """Each pair of layouts once, with the first family that both hold."""
+    done: set[tuple[str, str]] = set()
+    for family, config in CONFIGS.items():
+        names = [name for name, layout in layouts().items() if layout.write and family in (layout.families or [family])]
+        model = models.of_family(root / family, {**config, "model_type": family})
+        for name in [name for name in names if layouts()[name].read]:
+            if targets := [target for target in names if (name, target) not in done]:
+                reshard.convert(model, folder := root / f"{family}-{name}", **_options(name, family))
+                yield Origin(name, family, folder, model, models.nbytes_in(folder), targets)
+                done.update((name, target) for target in targets)
+
+
+def _trained(root: Path, like: Origin) -> Iterator[Origin]:
+    """The layouts that only trainers write, from the real ones. ZeRO keeps F32 weights beside the optimizer's state."""
+    launch(sys.executable, "benchmarks.peers.save_sharded", 2, like.model, root, "verl")
+    yield like._replace(layout="dtensor", folder=root / "dtensor")
+    half = models.of_family(root / "half", {**CONFIGS["llama"], "model_type": "llama", "num_hidden_layers": 1})
+    launch(DEEPSPEED_PYTHON, "benchmarks.peers.save_sharded", 2, half, root, "zero")
+    remove(root / "zero2")
+    yield like._replace(layout="zero", folder=root / "zero3", model=half, nbytes=2 * models.nbytes_in(half))
+
+
+def _pair(route: Route, origin: Origin, target: str, per_byte: float, limit: float) -> tuple[Figure, float]:
+    """Beside a copy of the larger side; and the bytes read for each one needed."""
+
+    def needed(report: Report) -> int:
+        return max(origin.nbytes, report["bytes_written"])
+
+    options = _options(target, origin.family) | {"config": origin.model / "config.json"}
+    report = route.best(options, lambda report: limit * per_byte * needed(report))
+    ours, copy = report["seconds"], per_byte * needed(report)
+    overread = report["bytes_read"] / min(needed(report), report["source_bytes"])
+    return Figure(ours / copy, f"{origin.layout} to {target}", ours, copy), overread
+
+
+def _commands(route: Route, origin: Origin) -> dict[str, Callable[[], object]]:
+    source, config = route.site.source, origin.model / "config.json"
+    commands = {
+        "inspect": lambda: reshard.inspect(source, config=config),
+        "diff with itself": lambda: reshard.diff(source, source, config=config),
+        "load": lambda: reshard.load(source, config=config),
+    }
+    return commands | ({"verify": lambda: reshard.verify(source)} if layouts()[origin.layout].write else {})
+
+
+def _summary(job: str, beside: str, figures: list[Figure], limit: float | None) -> Row:
+    worst, result = max(figures), f"median {statistics.median(figure.ratio for figure in figures):.2f}x"
+    times = f"{worst.ours:.2f} s", f"{worst.copy:.2f} s"
+    row = Row(f"{job}; worst: {worst.case}", beside, *times, f"{worst.ratio:.2f}x; {result}")
+    if limit is None:
+        return row
+    within = f"{sum(figure.ratio <= limit for figure in figures)} of {len(figures)} within"
+    return row._replace(result=f"{row.result}; {within}", target=f"{limit}x at most", met=worst.ratio <= limit)
+
+
+def walk(route: Route, origins: list[Origin], overreads: list[float]) -> Iterator[Row]:
+    groups: dict[tuple[str, float | None], list[Figure]] = {("moving", 1.25): [], ("computing", 2): []}
+
+    def add(kind: tuple[str, float | None], figure: Figure) -> None:
+        groups.setdefault(kind, []).append(figure)
+        print(f"{route}, {kind[0]}, {figure.case}: {figure.ours:.2f} s, {figure.ratio:.2f}x", file=sys.stderr)
+
+    for origin in origins:
+        route.site.hold(origin.folder)
+        per_byte = route.site.copy_seconds() / models.nbytes_in(origin.folder)
+        for target in origin.targets:
+            kind = ("computing", 2) if origin.layout in COMPUTING or target in COMPUTING else ("moving", 1.25)
+            figure, overread = _pair(route, origin, target, per_byte, kind[1])
+            add(kind, figure)
+            overreads.append(overread)
+        route.site.clear(route.site.out)
+        for name, call in _commands(route, origin).items() if route.interface == "API" else ():
+            ours, copy = min(seconds_of(call) for _ in range(TRIES)), per_byte * origin.nbytes
+            add((name, None), Figure(ours / copy, origin.layout, ours, copy))
+    for (kind, limit), figures in groups.items():
+        if figures:
+            yield _summary(f"{route}, {kind}", route.site.copier, figures, limit)
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    groups: dict[tuple[str, bool], list[Pair]] = {}
-    done: set[tuple[str, str]] = set()
-    for family in CONFIGS:
-        for origin, pair in _walk(bench, family, done):
-            groups.setdefault((origin, origin in COMPUTING or pair.target in COMPUTING), []).append(pair)
-    for (origin, computes), pairs in groups.items():
-        worst, limit = max(pairs), 2 if computes else 1.25
-        job = f"{origin} to {len(pairs)} layouts, {'computing' if computes else 'moving'}; worst: {worst.target}"
-        result = f"{worst.ratio:.2f}x (median {statistics.median(pair.ratio for pair in pairs):.2f}x)"
-        yield Row(
-            job,
-            "cp -r",
-            f"{worst.ours:.2f} s",
-            f"{worst.copy:.2f} s",
-            result,
-            f"{limit}x at most",
-            worst.ratio <= limit,
-        )
-    most = max(pair.overread for pairs in groups.values() for pair in pairs)
-    yield Row(
-        f"bytes read, worst of {len(done)} pairs",
-        "the source's size",
-        "",
-        "",
-        f"{most:.3f}x",
-        "1.1x at most",
-        most <= 1.1,
-    )
+    origins = list(_written(bench.disk))
+    origins += _trained(bench.disk, origins[0])
+    overreads: list[float] = []
+    for route in every_route(bench):
+        yield from walk(route, origins, overreads)
+    job, most = f"bytes read, worst of {sum(len(origin.targets) for origin in origins)} pairs", max(overreads)
+    yield Row(job, "those needed", "", "", f"{most:.3f}x", "1.1x at most", most <= 1.1)

@@ -1,17 +1,13 @@
 """Awkward shapes and every interface, start-up aside; how time grows; and start-up itself."""
 
-import functools
 import json
-import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import reshard as api
 from benchmarks import models
-from benchmarks.buckets import BUCKET, minio
-from benchmarks.harness import Bench, Row, remove, reshard, timed
-from benchmarks.peers.copy_objects import copy
-from benchmarks.suites.matrix import best_of, copy_seconds
+from benchmarks.harness import Bench, Row, remove, reshard
+from benchmarks.routes import Route, every_route
+from benchmarks.sites import TRIES, seconds_of
 from reshard.units import MIB
 
 SHAPES = {
@@ -27,6 +23,8 @@ SHAPES = {
     "64 ranks": ({"layers": 2, "heads": 64, "vocab": 8000}, {"tp": 64}),
     "a cast to fp16": ({"layers": 2, "vocab": 8000}, {"dtype": "fp16"}),
 }
+# The shapes whose output is also inspected, verified, compared and loaded.
+EXAMINED = ("9,000 small tensors to 2 ranks", "64 ranks")
 
 
 def _beside_copy(job: str, beside: str, ours: float, theirs: float, limit: float | None) -> Row:
@@ -35,43 +33,30 @@ def _beside_copy(job: str, beside: str, ours: float, theirs: float, limit: float
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    out = bench.tmpfs / "out"
-    with minio(bench.tmpfs / "minio") as server:
-        for name, (sizes, options) in SHAPES.items():
-            folder, limit = models.llama(bench.tmpfs / "model", **sizes), 2 if "dtype" in options else 1.25
-            plain = copy_seconds(folder, out)
-            ours = best_of(2, functools.partial(api.convert, folder, out, **options), out)
-            yield _beside_copy(f"{name}, tmpfs", "cp -r", ours, plain, limit)
-            if name == "64 ranks":
-                yield from _other_commands(folder, out, plain)
-            source, times = server.upload(folder, "in"), []
-            remove(folder, out)
-            for call in (functools.partial(api.convert, **options), copy):
-                started = time.perf_counter()
-                call(source, f"{BUCKET}/out")
-                times.append(time.perf_counter() - started)
-                server.remove("out")
-            server.remove("in")
-            yield _beside_copy(f"{name}, MinIO", "a copy with boto3", *times, limit)
+    folders = {name: models.llama(bench.disk / str(n), **sizes) for n, (name, (sizes, _)) in enumerate(SHAPES.items())}
+    for route in every_route(bench):
+        for name, (_, options) in SHAPES.items():
+            route.site.hold(folders[name])
+            plain, limit = route.site.copy_seconds(), 2 if "dtype" in options else 1.25
+            ours = route.best(options, lambda report: 0)["seconds"]
+            yield _beside_copy(f"{name}; {route}", route.site.copier, ours, plain, limit)
+            if route.interface == "API" and name in EXAMINED:
+                yield from _other_commands(route, name, plain)
     yield from _growth(bench)
     yield from _start_up(bench)
 
 
-def _other_commands(folder: Path, ranks: Path, plain: float) -> Iterator[Row]:
+def _other_commands(route: Route, shape: str, plain: float) -> Iterator[Row]:
+    source, ranks = route.site.source, route.site.out
     calls = {
         "inspect": lambda: api.inspect(ranks),
         "verify": lambda: api.verify(ranks),
-        "diff": lambda: api.diff(folder, ranks),
-        "load, the whole model": lambda: api.load(ranks),
+        "diff": lambda: api.diff(source, ranks),
+        "load": lambda: api.load(ranks),
     }
     for name, call in calls.items():
-        yield _beside_copy(f"{name}, from 64 ranks", "cp -r", best_of(2, call, ranks.with_name("none")), plain, None)
-    command = reshard("convert", folder, again := ranks.with_name("again"), "--tp", 64, "--json")
-    for name, mode, key in (("the command line", "off", "seconds"), ("Ray", "local", "moving_seconds")):
-        yield _beside_copy(
-            f"64 ranks through {name}", "cp -r", json.loads(timed([*command, "--ray", mode]).stdout)[key], plain, 1.25
-        )
-        remove(again)
+        ours = min(seconds_of(call) for _ in range(TRIES))
+        yield _beside_copy(f"{name} of {shape}; {route}", route.site.copier, ours, plain, None)
 
 
 def _growth(bench: Bench) -> Iterator[Row]:
