@@ -1,6 +1,7 @@
 """The program's entry point."""
 
 import gc
+import json
 import os
 import sys
 from contextlib import suppress
@@ -13,12 +14,16 @@ def main() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     gc.disable()
     from reshard.cli import commands, flags, moe  # noqa: F401
+    from reshard.storage.location import without_secrets
 
     gc.freeze()
     gc.enable()
     try:
         flags.app(prog_name="reshard")
     except SystemExit as end:
+        # A mistake in the command line itself ends here, before any command has run.
+        if "--json" in sys.argv and (message := getattr(end.__context__, "format_message", None)):
+            print(json.dumps({"status": "failed", "error": without_secrets(message())}))
         # Tearing torch or a cloud client down takes as long as a small job. Ray needs its exit handlers.
         if "ray" not in sys.modules and isinstance(end.code, int):
             with suppress(BrokenPipeError):

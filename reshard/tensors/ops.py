@@ -1,4 +1,4 @@
-"""Elementwise computations. torch is imported only when a cast runs."""
+"""Elementwise computations. torch is imported only when a cast needs it."""
 
 from collections.abc import Sequence
 from math import prod
@@ -8,7 +8,7 @@ import numpy as np
 
 from reshard.errors import InputError, ValuesError
 from reshard.tensors.boxes import Box, Shape, slices
-from reshard.tensors.dtypes import BF16, FLOATS, DType
+from reshard.tensors.dtypes import BF16, F32, FLOATS, DType
 from reshard.tensors.floats import bits_of, values_of
 from reshard.tensors.lora import rounded_anew
 from reshard.tensors.sources import Array, Computed, Constant, Invertible
@@ -48,14 +48,19 @@ class Cast(Invertible):
     def __init__(self, name: str, operand: Tensor, dtype: DType) -> None:
         super().__init__(dtype, operand.shape)
         self.name, self.operand = name, operand
+        # BF16 is the upper half of F32.
+        self.uses_torch = (operand.dtype, dtype) != (BF16, F32)
 
     def undo(self, stored: Tensor) -> Tensor:
         return stored
 
     def compute(self, box: Box, arrays: Sequence[Array], out: Array | None, context: "Context") -> Array:
+        out = context.scratch(self.dtype, arrays[0].shape) if out is None else out
+        if not self.uses_torch:
+            np.left_shift(arrays[0], 16, out=out, dtype=out.dtype)
+            return out
         from reshard.tensors import kernels
 
-        out = context.scratch(self.dtype, arrays[0].shape) if out is None else out
         kernels.cast(self.name, arrays[0], self.operand.dtype, out, self.dtype, context)
         return out
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import reshard
 from tests.support.relay import relay
 
 PROMISED = {
@@ -40,8 +41,16 @@ def test_json_goes_to_stdout_and_messages_to_stderr(cli, tiny, tmp_path):
     assert "model.layers.*.self_attn.q_proj.weight" in cli("inspect", tmp_path).stdout
 
 
-def test_moving_bytes_imports_nothing_heavy(tiny, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "reshard", "convert", tiny(), tmp_path, "--tp", "2"]
+@pytest.mark.parametrize(("arguments", "cause"), [("convert a b --tq 2", "--tq"), ("convert a", "DST"), ("cut", "cut")])
+def test_a_mistake_in_the_command_line_is_reported_as_json_too(cli, arguments, cause):
+    failure = json.loads(cli(*arguments.split(), "--json", status=2).stdout)
+    assert failure["status"] == "failed" and cause in failure["error"]
+
+
+@pytest.mark.parametrize("flag", ["--tp=2", "--dtype=fp32"])
+def test_moving_or_widening_bytes_imports_nothing_heavy(tiny, tmp_path, flag):
+    reshard.convert(tiny(), tmp_path / "in", dtype="bf16")
+    command = [sys.executable, "-X", "importtime", "-m", "reshard", "convert", tmp_path / "in", tmp_path / "out", flag]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "numpy" in imported and not imported & {"torch", "ray", "fsspec", "transformers", "yaml"}
