@@ -1,6 +1,7 @@
 """Bringing the bytes that some tensors need into memory, and viewing them as arrays."""
 
 import functools
+import mmap
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, as_completed
@@ -133,11 +134,13 @@ class Fetcher:
             count = ceil_div(stop - start, open_store(file.location).request_nbytes)
             edges = [(stop - start) * k // count for k in range(count + 1)]
             requests += [(file, start + edges[k], position + edges[k], position + edges[k + 1]) for k in range(count)]
-        memory = self._buffer.data
+        memory = self._buffer
 
         def read(request: tuple[File, int, int, int]) -> int:
             file, offset, first, last = request
-            open_store(file.location).read_into(file, offset, memory[first:last])
+            if remote:  # Fresh pages would otherwise be faulted in on the one thread that serves every request.
+                memory[first : last : mmap.PAGESIZE] = 0
+            open_store(file.location).read_into(file, offset, memory[first:last].data)
             return last - first
 
         self._each(read, requests, remote, bulk=self._used >= _BULK_NBYTES * len(requests))

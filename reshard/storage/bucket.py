@@ -4,6 +4,8 @@ import base64
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from reshard.errors import InputError
 from reshard.storage.base import PartWriter, Receipt, Upload, UploadGoneError, WritableStore, combined_crc, join
 from reshard.storage.location import Location
@@ -19,14 +21,14 @@ def decode_crc(text: str) -> int:
 
 class _BufferedPart(PartWriter):
     def __init__(self, store: "BucketStore", upload: Upload, offset: int, buffer: memoryview) -> None:
-        self.store, self.upload, self.offset, self.data = store, upload, offset, buffer
+        self.store, self.upload, self.offset, self.data = store, upload, offset, np.asarray(buffer)
 
     def write(self, position: int, data: memoryview) -> None:
         start = position - self.offset
-        self.data[start : start + len(data)] = data
+        self.data[start : start + len(data)] = np.asarray(data)  # NumPy copies without the interpreter's lock.
 
     def finish(self, receipt: Receipt) -> Receipt:
-        self.store.send_part(self.upload, receipt, self.data)
+        self.store.send_part(self.upload, receipt, self.data.data)
         return receipt
 
 
