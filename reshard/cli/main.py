@@ -6,18 +6,16 @@ import os
 import sys
 from contextlib import suppress
 
+from reshard.collector import collector_paused
+
 
 def main() -> None:
-    # Start-up counts in a job of a second. reshard uses no BLAS thread pool and no pydantic plugin, and imports make
-    # no garbage.
+    # Start-up counts in a job of a second. reshard uses no BLAS thread pool and no pydantic plugin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-    gc.disable()
-    from reshard.cli import commands, flags, moe  # noqa: F401
-    from reshard.storage.location import without_secrets
-
-    gc.freeze()
-    gc.enable()
+    with collector_paused():
+        from reshard.cli import commands, flags, moe  # noqa: F401
+        from reshard.storage.location import without_secrets
     try:
         flags.app(prog_name="reshard")
     except SystemExit as end:

@@ -34,11 +34,12 @@ class Rule:
     stack: str | None = None
 
 
-def members(model: Model, rules: Iterable[Rule], slots: Iterable[Slot]) -> dict[str, tuple[Rule, list[list[Slot]]]]:
-    """For each stored name its rule and its groups of slots to join: one group, or one per stacked layer and expert.
+# For each stored name its rule and its groups of slots to join: one group, or one per stacked layer and expert.
+Members = dict[str, tuple[Rule, list[list[Slot]]]]
 
-    Of several rules for a role, the first that fits is taken. A slot with none is refused.
-    """
+
+def members(model: Model, rules: Iterable[Rule], slots: Iterable[Slot]) -> Members:
+    """Of several rules for a role, the first that fits is taken. A slot with none is refused."""
     by_role: dict[str, list[tuple[Rule, Sequence[str]]]] = {}
     for rule in rules:
         roles = [rule.roles] if isinstance(rule.roles, str) else rule.roles
@@ -46,7 +47,7 @@ def members(model: Model, rules: Iterable[Rule], slots: Iterable[Slot]) -> dict[
             by_role.setdefault(role, []).append((rule, roles))
     present = dict.fromkeys(slots)
     chosen: dict[tuple[str, str, str], tuple[Rule, Sequence[str]] | None] = {}
-    found: dict[str, tuple[Rule, list[list[Slot]]]] = {}
+    found: Members = {}
     homeless = []
     for slot in present:
         role, param, layer, expert, which = slot
@@ -74,7 +75,11 @@ def members(model: Model, rules: Iterable[Rule], slots: Iterable[Slot]) -> dict[
 
 def arrange(model: Model, rules: Iterable[Rule], parts: Mapping[Slot, Tensor]) -> Named:
     """One rank's stored tensors, from its parts of the slots."""
-    return {name: _stacked(model, rule, groups, parts) for name, (rule, groups) in members(model, rules, parts).items()}
+    return arranged(model, members(model, rules, parts), parts)
+
+
+def arranged(model: Model, found: Members, parts: Mapping[Slot, Tensor]) -> Named:
+    return {name: _stacked(model, rule, groups, parts) for name, (rule, groups) in found.items()}
 
 
 def _stacked(model: Model, rule: Rule, groups: list[list[Slot]], parts: Mapping[Slot, Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """PyTorch's sharded safetensors: a file per rank, with each tensor's offsets in the header."""
 
+import functools
 import json
 import re
 from dataclasses import replace
@@ -9,11 +10,11 @@ from reshard.containers.safetensors import Header, read_header, safetensors_file
 from reshard.errors import InputError
 from reshard.families.model import Model
 from reshard.families.mtp import mtp_depth
-from reshard.families.schema import Slot
+from reshard.families.schema import Axes
 from reshard.layouts.base import Layout, Named, Output, Parallel, Rank, Target
 from reshard.layouts.hf_names import Naming, from_named, hf_rules, to_named
 from reshard.layouts.refusals import require_ranks
-from reshard.layouts.rules import arrange, members
+from reshard.layouts.rules import Members, arranged, members
 from reshard.layouts.scales import scale_name, scales_apart
 from reshard.layouts.source import Source
 from reshard.layouts.spread import CUTS, Spread, chunked
@@ -22,7 +23,6 @@ from reshard.tensors import boxes
 from reshard.tensors.assemble import Region, assemble
 from reshard.tensors.boxes import Shape
 from reshard.tensors.quantised import as_scaled, is_scaled
-from reshard.tensors.tensor import Tensor
 
 _FILE = r"shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors"
 _OFFSETS, _OURS = "DCP_SHARDING_INFO", "reshard"
@@ -46,15 +46,18 @@ def _spread(model: Model) -> Spread:
     return replace(SPREAD, stages=stages)
 
 
-def _offsets(model: Model, parallel: Parallel, rank: Rank, parts: dict[Slot, Tensor], named: Named) -> dict[str, Shape]:
+def _offsets(model: Model, parallel: Parallel, rank: Rank, found: Members, named: Named) -> dict[str, Shape]:
     """Where each of a rank's stored tensors, scales included, starts in the whole."""
+
+    @functools.cache
+    def corner_of(role: str, axes: Axes, joined: int, transposed: bool) -> Shape:
+        corner = [start for start, _ in SPREAD.box(role, axes, parallel, rank)]
+        corner[0] *= joined
+        return (*corner[:-2], *corner[-2:][::-1]) if transposed else tuple(corner)
+
     offsets = {}
-    for name, (rule, [slots]) in members(model, hf_rules(model, _NAMING), parts).items():
-        corner = [start for start, _ in SPREAD.box(slots[0].role, model.axes[slots[0]], parallel, rank)]
-        corner[0] *= len(slots)
-        if rule.transposed:
-            corner[-2:] = corner[-2:][::-1]
-        offsets[name] = tuple(corner)
+    for name, (rule, [slots]) in found.items():
+        offsets[name] = corner = corner_of(slots[0].role, model.axes[slots[0]], len(slots), rule.transposed)
         if is_scaled(named[name]):
             whole = as_scaled(name, named[name])
             on_grid = tuple(start // edge for start, edge in zip(corner, whole.block))
@@ -67,12 +70,17 @@ def write(model: Model, target: Target) -> Output:
     shares = _spread(model).shares(model, parallel) if model.family or parallel != Parallel() else {Rank(): {}}
     shapes = {name: tensor.shape for name, tensor in scales_apart(to_named(model, _NAMING)).items()}
     files, states = [], []
+    found: dict[tuple[int, int], Members] = {}
     for number, (rank, parts) in enumerate(shares.items()):
-        named = arrange(model, hf_rules(model, _NAMING), parts)
-        offsets = _offsets(model, parallel, rank, parts, named)
+        # The tensor ranks of a stage and an expert group hold the same slots.
+        if (group := (rank.pp, rank.tp % parallel.ep)) not in found:
+            found[group] = members(model, hf_rules(model, _NAMING), parts)
+        named = arranged(model, found[group], parts)
+        offsets = _offsets(model, parallel, rank, found[group], named)
         state = scales_apart(named | dict(model.extras))
-        saved = {name: {"saved_offsets": offsets.get(name, (0,) * state[name].ndim)} for name in sorted(state)}
-        ours = parallel._asdict() | {"shapes": {name: shapes[name] for name in sorted(state)}}
+        names = sorted(state)
+        saved = {name: {"saved_offsets": offsets.get(name) or (0,) * state[name].ndim} for name in names}
+        ours = parallel._asdict() | {"shapes": {name: shapes[name] for name in names}}
         metadata = {"format": "pt", "DCP_VERSION": "1.0"} | {
             key: json.dumps(value, separators=(",", ":")) for key, value in ((_OFFSETS, saved), (_OURS, ours))
         }
