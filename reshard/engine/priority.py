@@ -17,11 +17,15 @@ class PriorityPool:
     def submit(self, rank: int, call: Callable[[], Any]) -> Future[Any]:
         future: Future[Any] = Future()
         self._waiting.put((rank, next(self._arrivals), future, call))
-        self._pool.submit(self._run_first)
+        try:
+            self._pool.submit(self._run_first)
+        except RuntimeError as error:
+            # The pool is shut down. One waiting call will have no thread, and its caller must not wait for ever.
+            self._waiting.get_nowait()[2].set_exception(error)
         return future
 
     def _run_first(self) -> None:
-        _, _, future, call = self._waiting.get()
+        _, _, future, call = self._waiting.get_nowait()
         try:
             future.set_result(call())
         except BaseException as error:
