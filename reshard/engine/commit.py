@@ -1,8 +1,8 @@
 """Taking a record from its commit point to its end. Any driver may do this, and several may at once.
 
 Before each delete or abort a driver looks its target up, checks that the record is unchanged, and then acts on exactly
-that version. A publish replaces nothing, and needs this record's uploads, which go before the record does. So a driver
-that stalls and wakes in a later job's time can do no harm.
+that version. A publish replaces nothing, so the check is enough. A driver that stalls and wakes in a later job's time
+can therefore do no harm.
 """
 
 import posixpath
@@ -48,7 +48,7 @@ class _Step:
                 if (file := self.store.stat(name)) is None or file.size != size:
                     raise UploadGoneError(f"the uploaded parts of {name} are gone") from None
 
-        concurrently(publish, names, self.store.remote)
+        self._checked(publish, names)
         self.store.settle({posixpath.dirname(name) for name in names})
 
     def _abort_uploads(self) -> None:

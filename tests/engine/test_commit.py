@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 import reshard
+from reshard.engine import record
 from reshard.errors import InputError, OccupiedError, RunError
 from tests.support import models
 from tests.support.operations import Operations
@@ -97,6 +98,22 @@ def test_clean_leaves_the_old_output_or_finishes_the_new(place, source, outputs,
         if not killed:
             break
     assert {"cancelled", "finished", "nothing"} <= seen
+
+
+@pytest.mark.parametrize("place", ["strict-gcs"], indirect=True)
+def test_a_driver_that_wakes_after_its_commit_was_finished_publishes_no_guard(place, source, outputs, operations):
+    """On GCS a late twin can stage parts again after they were swept."""
+    store, stalled = place.store("out"), []
+
+    def stall(operation):
+        if not stalled and (held := record.load(store)) and held.record.state == "clearing":
+            stalled.extend((file.name, store.read(file)) for file in store.walk(held.record.staging))
+            reshard.clean(place / "out", dst_option=place.options)
+            for name, data in stalled:
+                store.put(name, data)
+
+    operations.under(stall, lambda: reshard.convert(source, place / "out", **NEW, dst_option=place.options))
+    assert stalled and store.listing().files.keys() == outputs[1].keys()
 
 
 interleavings = pytest.mark.parametrize(("place", "seeds"), [("local", 80), ("strict-gcs", 15)], indirect=["place"])
