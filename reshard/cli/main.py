@@ -19,14 +19,14 @@ def main() -> None:
     try:
         flags.app(prog_name="reshard")
     except SystemExit as end:
-        # A mistake in the command line itself ends here, before any command has run.
-        if "--json" in sys.argv and (message := getattr(end.__context__, "format_message", None)):
-            print(json.dumps({"status": "failed", "error": without_secrets(message())}))
+        with suppress(BrokenPipeError):
+            # A mistake in the command line itself ends here, before any command has run.
+            if "--json" in sys.argv and (message := getattr(end.__context__, "format_message", None)):
+                print(json.dumps({"status": "failed", "error": without_secrets(message())}))
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
         # Tearing torch or a cloud client down takes as long as a small job. Ray needs its exit handlers.
         if "ray" not in sys.modules and isinstance(end.code, int):
-            with suppress(BrokenPipeError):
-                sys.stdout.flush()
-                sys.stderr.flush()
             os._exit(end.code)
         gc.freeze()
         raise

@@ -47,6 +47,12 @@ def test_a_mistake_in_the_command_line_is_reported_as_json_too(cli, arguments, c
     assert failure["status"] == "failed" and cause in failure["error"]
 
 
+def test_a_job_succeeds_with_stdout_closed(tiny, tmp_path):
+    command = [sys.executable, "-m", "reshard", "convert", tiny(), tmp_path, "--json"]
+    assert subprocess.run(["sh", "-c", '"$@" >&-', "sh", *command], capture_output=True).returncode == 0
+    assert reshard.verify(tmp_path).exit_code == 0
+
+
 @pytest.mark.parametrize("flag", ["--tp=2", "--dtype=fp32"])
 def test_moving_or_widening_bytes_imports_nothing_heavy(tiny, tmp_path, flag):
     reshard.convert(tiny(), tmp_path / "in", dtype="bf16")
