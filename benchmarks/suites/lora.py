@@ -37,11 +37,14 @@ def write_adapter(folder: Path, base: Path, dora: bool = False) -> Path:
 def run(bench: Bench) -> Iterator[Row]:
     base, out = models.llama(bench.tmpfs / "base", max(1, round(4 * bench.scale))), bench.tmpfs / "out"
     adapter, size = write_adapter(bench.tmpfs / "adapter", base), show_size(models.nbytes_in(base))
-    merge = reshard("convert", base, out, "--adapter", adapter)
+    merge = reshard("convert", base, out, "--adapter", adapter, "--json")
     commands = {"ours": merge, "ranks": [*merge, "--tp", "8"], "peft": peer("peft_merge", base, adapter, out)}
     times = bench.compare(commands, lambda: remove(out))
     yield speedup(f"LoRA into {size}", "peft: load, merge, save", times["ours"], times["peft"], 3)
     yield speedup(f"LoRA into {size}, cut to 8 ranks", "peft, with no cut", times["ranks"], times["peft"], 3)
+    report = json.loads(times["ours"].stdout)
+    figures, ratio = (report["bytes_read"], report["source_bytes"]), report["bytes_read"] / report["source_bytes"]
+    yield Row("bytes read", "both sources", *map(show_size, figures), f"{ratio:.3f}x", "1.1x at most", ratio <= 1.1)
 
     tiny = models.llama(bench.tmpfs / "tiny", 1, hidden=64, ffn=64, heads=8, vocab=64)
     idle = timed(reshard("convert", tiny, out, "--adapter", write_adapter(bench.tmpfs / "small", tiny))).peak_rss

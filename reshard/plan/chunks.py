@@ -98,9 +98,10 @@ def _cut(group: Sequence[Member], k: int, n: int) -> list[Member]:
     return [Member(span, span.needs()) for span in spans if span.stop > span.start]
 
 
-def _first_cut(group: Sequence[Member], n: int) -> Reads:
-    """The reads of a typical one of n cuts: the middle one, or the last if that is empty."""
-    return reads_of(_cut(group, n // 2, n) or _cut(group, n - 1, n))
+def _cost_in_cuts(group: Sequence[Member], n: int) -> float:
+    """What it costs to read a group in n cuts, judging by the middle one, or the last if that is empty."""
+    cut = _cut(group, n // 2, n) or _cut(group, n - 1, n)
+    return reads_of(cut).cost * sum(m.span.nbytes for m in group) / sum(m.span.nbytes for m in cut)
 
 
 class Cutting(NamedTuple):
@@ -151,14 +152,15 @@ def chunks(group: Sequence[Member], limits: Limits) -> Iterator[Cutting]:
         return
     n = min(most, max(fewest, largest // share))
     fine = min(most, max(n, ceil_div(total, 2 * MIB)))
-    streams = fine == 1 or _first_cut(group, fine).cost * fine <= 1.15 * whole.cost + fine * 4 * KIB
+    # A tile may be half of such a cut, and then wastes twice as much.
+    streams = fine == 1 or _cost_in_cuts(group, fine) <= 1.04 * whole.cost + fine * 4 * KIB
     rereads = False
-    if not streams and n > 1 and (cost := _first_cut(group, n).cost * n) > 1.1 * whole.cost:
+    if not streams and n > 1 and (cost := _cost_in_cuts(group, n)) > 1.1 * whole.cost:
         # A tensor joined from transposed shards can be cut between them, at no cost.
         bands = _row_bands(group[0])
-        if bands > fewest and _first_cut(group, bands).cost * bands <= 1.1 * whole.cost:
+        if bands > fewest and _cost_in_cuts(group, bands) <= 1.1 * whole.cost:
             fewest = bands
-        coarse = _first_cut(group, fewest).cost * fewest
+        coarse = _cost_in_cuts(group, fewest)
         n = fewest if coarse < 0.9 * cost else n
         rereads = fewest > 1 and coarse > 1.1 * whole.cost
     for k in range(n):

@@ -21,7 +21,7 @@ from reshard.storage.base import combined_crc, crc32c
 from reshard.storage.local import LocalStore
 from reshard.storage.location import Location
 from reshard.tensors.dtypes import I32
-from reshard.tensors.sources import Constant
+from reshard.tensors.sources import Computed, Constant
 from reshard.tensors.tensor import Tensor
 from reshard.units import GIB, KIB, MIB
 from tests.support.arrays import store_arrays
@@ -51,6 +51,20 @@ def assert_legal_parts(plan, least):
         assert [part.number for part in parts] == list(range(1, len(parts) + 1))
         assert parts[0].offset == 0 and parts[-1].offset + parts[-1].size == size
         assert all(a.offset + a.size == b.offset and a.size >= least for a, b in pairwise(parts))
+
+
+class Xor(Computed):
+    uses_torch = False
+
+    def __init__(self, *operands):
+        super().__init__(operands[0].dtype, operands[0].shape)
+        self.operands = operands
+
+    def inputs(self, box):
+        return [operand.crop(box) for operand in self.operands]
+
+    def compute(self, box, arrays, out, context):
+        return arrays[0] ^ arrays[1]
 
 
 def random_arrays(shapes):
@@ -121,3 +135,22 @@ def test_siblings_share_one_read_or_the_plan_says_that_they_cannot(tmp_path, bud
     assert list(written.values()) == [part.tobytes() for part in np.split(array, 8, 1)]
     assert plan.rereads == (passes > 1)
     assert nbytes_read == array.nbytes if passes == 1 else nbytes_read > 1.5 * array.nbytes
+
+
+def test_an_operand_that_every_row_needs_is_not_read_again_for_each_tile(tmp_path):
+    weight, row = store_arrays(tmp_path, arrays := random_arrays([(256, 1 << 15), (1 << 15,)]))
+    total = Tensor.of(Xor(weight, row.expand(0, 256)))
+    plan = plan_files([OutputFile("f", [Data(total)])], store := store_with_parts(tmp_path, 0), GIB)
+    written, nbytes_read = execute(plan, store, GIB)
+    assert written["f"] == (arrays[0] ^ arrays[1]).tobytes()
+    assert nbytes_read <= 1.1 * (weight.nbytes + row.nbytes)
+
+
+def test_a_short_run_takes_the_neighbour_that_it_would_strand_and_not_a_large_one(tmp_path):
+    """Each rank holds 4 MiB of the first tensor, 1 MiB of the second, and 8 MiB of columns of the third."""
+    first, second, third = store_arrays(tmp_path, random_arrays([(8192, 1024), (2048, 1024), (2048, 8192)]))
+    ranks = zip(first.split(0, 8), second.split(0, 8), third.split(1, 8))
+    files = [OutputFile(f"f{rank}", list(map(Data, parts))) for rank, parts in enumerate(ranks)]
+    plan = plan_files(files, store_with_parts(tmp_path, 5 * MIB), GIB)
+    assert_legal_parts(plan, 5 * MIB)
+    assert max(task.nbytes for task in plan.tasks) <= third.nbytes
