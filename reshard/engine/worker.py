@@ -19,9 +19,11 @@ from reshard.storage.base import PartWriter, Receipt, Upload, combined_crc, crc3
 from reshard.storage.location import Location
 from reshard.storage.stores import open_writable
 from reshard.tensors.evaluate import Context
-from reshard.units import KIB
+from reshard.units import KIB, MIB
 
 _SMALL_READS_IN_FLIGHT, _LARGE_READS_IN_FLIGHT, _UPLOADS_IN_FLIGHT = 32, 8, 16
+# What the budget keeps free for the cloud clients' own buffers.
+_CLIENTS_NBYTES = 32 * MIB
 # Each checksum and write hands the interpreter's lock to another thread, so short runs of bytes are joined first.
 _SHORT_NBYTES, _JOINED_NBYTES = 128 * KIB, 512 * KIB
 
@@ -113,7 +115,8 @@ class Worker:
         ]
         # Few large reads run at once, the earliest task's first, so that it can upload while later ones read.
         self._bulk_reads = PriorityPool(bulk_reads)
-        self._arena, self._stage = Arena(assignment.budget), 0
+        self._arena = Arena(assignment.budget - min(_CLIENTS_NBYTES, assignment.budget // 8))
+        self._stage = 0
 
     def stop(self) -> None:
         """Make running tasks end at their next tile or request."""
