@@ -48,7 +48,7 @@ def run(bench: Bench) -> Iterator[Row]:
     with ray_cluster(num_cpus=os.cpu_count()) as cluster:
         moving: dict[str, list[float]] = {cluster.address: [], "off": []}
         time.sleep(RAY_SETTLES_S)
-        for _ in range(2 * bench.repeats):
+        for _ in range(4 * bench.repeats):
             for mode, found in moving.items():
                 found.append(float(timed([sys.executable, "-c", _ONCE_STARTED, source, out, mode]).stdout))
     remove(out)

@@ -184,9 +184,11 @@ def _run_on_ray(
     local = list({file.location: file for file in by_size if not file.location.scheme}.values())
     if not store.remote and (staged := store.stat(next(iter(assignment.uploads.values())).token)):
         local.append(staged)
-    shared = not store.remote and (options.ray != "local" or len(live_nodes()) > 1)
+    alone = len(live_nodes()) == 1
+    shared = not store.remote and not (alone and options.ray == "local")
+    assignment = assignment._replace(shared=shared, in_turn=alone and not remote)
     lanes, call_nbytes = (_REMOTE_LANES, 0) if remote else (_LOCAL_LANES, _LOCAL_CALL_NBYTES)
-    pool = ActorPool(queue, assignment._replace(shared=shared), Demand(options.workers, lanes, local, call_nbytes))
+    pool = ActorPool(queue, assignment, Demand(options.workers, lanes, local, call_nbytes))
     try:
         pool.run()
     finally:

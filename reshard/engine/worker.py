@@ -5,7 +5,7 @@ import threading
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
 from reshard.containers.fetch import Fetcher
@@ -37,6 +37,8 @@ class Assignment(NamedTuple):
     device: str = "cpu"
     # Whether workers on other machines write to the same files.
     shared: bool = False
+    # Whether tasks take turns to read and write. With one core and no network to wait for, they only hinder each other.
+    in_turn: bool = False
 
 
 class Result(NamedTuple):
@@ -117,6 +119,7 @@ class Worker:
         self._bulk_reads = PriorityPool(bulk_reads)
         self._arena = Arena(assignment.budget - min(_CLIENTS_NBYTES, assignment.budget // 8))
         self._stage = 0
+        self._turn = threading.Lock() if assignment.in_turn else nullcontext()
 
     def stop(self) -> None:
         """Make running tasks end at their next tile or request."""
@@ -155,7 +158,8 @@ class Worker:
                 cleanup.callback(writer.close)
                 sinks.append(_Sink(part, writer, most_joined))
             context = Context(fetcher, self.assignment.device, work.data[: task.scratch])
-            products, nbytes_read = self._fill(task, fetcher, context, sinks), fetcher.nbytes_read
+            with self._turn:
+                products, nbytes_read = self._fill(task, fetcher, context, sinks), fetcher.nbytes_read
             # Uploads take long, and later tasks can read meanwhile.
             del context, fetcher
             self._arena.give_back(work)
