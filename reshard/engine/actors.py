@@ -154,13 +154,13 @@ class ActorPool:
             self.members.append(member := _Member(handle))
             self.calls[handle.report.remote(self.demand.local_files)] = (member, "start")
 
-    def _next_tasks(self) -> list[Task]:
+    def _next_tasks(self, nbytes: int) -> list[Task]:
         """The tasks of one call. Towards the job's end they get fewer, so that all actors finish together."""
         most = max(1, len(self.queue) // (2 * self.demand.lanes * len(self.members)))
         tasks: list[Task] = []
         while len(tasks) < most and (task := self.queue.pop()):
             tasks.append(task)
-            if task.prepares or sum(task.nbytes for task in tasks) >= self.demand.call_nbytes:
+            if task.prepares or sum(task.nbytes for task in tasks) >= nbytes:
                 break
         return tasks
 
@@ -169,7 +169,8 @@ class ActorPool:
         for load in range(self.demand.lanes):
             for member in self.members:
                 if member.ready and member.load <= load:
-                    if not (tasks := self._next_tasks()):
+                    # An idle actor's first call is shorter, so that its calls do not all end at once.
+                    if not (tasks := self._next_tasks(self.demand.call_nbytes // (1 if member.load else 2))):
                         return
                     member.tasks |= dict.fromkeys((task.id for task in tasks), time.monotonic())
                     member.load += 1

@@ -140,6 +140,8 @@ def _write(transaction: Transaction, options: Running, outcome: Outcome) -> Queu
     progress = Progress("Wrote", plan.nbytes, outcome.bytes_resumed)
 
     def on_result(task: Task, result: Result) -> None:
+        nonlocal ended
+        ended = time.monotonic()
         outcome.bytes_read += result.nbytes_read
         outcome.bytes_written += task.nbytes
         outcome.retries = queue.retries
@@ -158,7 +160,7 @@ def _write(transaction: Transaction, options: Running, outcome: Outcome) -> Queu
     if _is_remote(transaction) and not options.workers:
         budget = min(budget, max(_IN_FLIGHT_NBYTES, 2 * plan.peak_memory))
     assignment = Assignment(transaction.store.location, uploads, budget, outcome.device)
-    started = time.monotonic()
+    started = ended = time.monotonic()
     try:
         if outcome.executor == "threads":
             run_on_threads(queue, assignment, max(1, outcome.workers))
@@ -168,7 +170,7 @@ def _write(transaction: Transaction, options: Running, outcome: Outcome) -> Queu
         raise RunError("the machine ran out of memory; lower --memory") from None
     finally:
         journal.close(flush=bool(queue))
-    outcome.moving_seconds = round(time.monotonic() - started, 3)
+    outcome.moving_seconds = round(ended - started, 3)
     return queue
 
 
