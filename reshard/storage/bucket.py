@@ -38,7 +38,6 @@ Held = tuple[int, int | None, str]
 
 class BucketStore(WritableStore):
     known_options: Collection[str]
-    endpoint: str
 
     def __init__(self, location: Location) -> None:
         super().__init__(location)
@@ -53,6 +52,10 @@ class BucketStore(WritableStore):
                 f"unknown storage option {unknown[0]!r} for {location.scheme}://; "
                 f"it takes {', '.join(self.known_options)}"
             )
+
+    @property
+    @abstractmethod
+    def endpoint(self) -> str: ...
 
     def key(self, name: str) -> str:
         return join(self.prefix, name)

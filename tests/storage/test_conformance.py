@@ -17,6 +17,7 @@ from reshard.errors import InputError, SourceChangedError
 from reshard.storage.base import ConflictError, UploadGoneError, crc32c
 from reshard.units import MIB
 from tests.support import models
+from tests.support.relay import relay
 from tests.support.servers import Handler, serving_here
 
 every_store = pytest.mark.parametrize("place", ["local", "s3", "gcs", "strict-gcs"], indirect=True)
@@ -213,3 +214,11 @@ def test_a_signed_web_url_is_read_and_its_signature_is_not_stored(tiny, tmp_path
             return
         assert "hush" not in str(convert().as_dict()) + (tmp_path / "reshard.json").read_text()
     models.assert_same(models.tensors(tmp_path), models.tensors(tiny()))
+
+
+def test_a_later_job_follows_a_changed_endpoint(s3, tiny, monkeypatch):
+    source = s3.upload(tiny(), "in")
+    for _ in range(2):
+        with relay(s3.options["endpoint_url"], 0) as endpoint:
+            monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+            assert reshard.inspect(source).layout == "hf"
