@@ -168,9 +168,17 @@ def chunks(group: Sequence[Member], limits: Limits) -> Iterator[Cutting]:
             yield Cutting(members, streams and on_disk, rereads)
 
 
+def _place_in_source(group: Sequence[Member]) -> tuple[str, int]:
+    stored = next((source for source, _ in group[0].needs if isinstance(source, Stored)), None)
+    return (stored.file.shown, stored.byte_offset) if stored else ("", 0)
+
+
 def steps_for(groups: Iterable[Sequence[Member]], task_memory: int, remote: bool) -> list[list[Chunk]]:
-    """Groups of siblings as steps that may run in any order, for a reader that writes no file."""
+    """Groups of siblings as steps that may run in any order, for a reader that writes no file.
+
+    They follow the source's order, so that small neighbours share a request.
+    """
     limits = Limits(task_memory, min_part_nbytes=0, part_nbytes=CHUNK_NBYTES)
-    cuttings = [cutting for group in groups for cutting in chunks(group, limits)]
+    cuttings = [cutting for group in sorted(groups, key=_place_in_source) for cutting in chunks(group, limits)]
     steps = batches(cuttings, lambda cutting: cutting.members, min(task_memory, CHUNK_NBYTES if remote else MIB))
     return [[Chunk([member.span for member in c.members], c.streams) for c in step] for step in steps if step]

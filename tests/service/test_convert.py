@@ -242,3 +242,14 @@ def test_a_destination_that_is_a_file(tiny, out):
     with pytest.raises(InputError, match="not a folder"):
         reshard.convert(tiny(), out, overwrite=True)
     assert out.read_text() == "mine"
+
+
+def test_diff_reads_small_neighbours_in_one_request(tiny, s3, monkeypatch):
+    from reshard.storage.s3 import S3Store
+
+    deep = tiny(num_hidden_layers=40)
+    source, read_into, sizes = s3.upload(deep, "in"), S3Store.read_into, []
+    monkeypatch.setattr("reshard.plan.chunks.CHUNK_NBYTES", 256 << 10)
+    monkeypatch.setattr(S3Store, "read_into", lambda *call: (sizes.append(len(call[3])), read_into(*call)))
+    comparison = reshard.diff(source, deep, src_option=s3.options)
+    assert comparison.equal and len(sizes) < comparison.tensors / 5
