@@ -1,4 +1,4 @@
-"""Put the tables in out/bench/ into docs/benchmarks.md, and draw the README's chart from them."""
+"""Put the tables in out/bench/ into docs/benchmarks.md, and draw the README's chart from that page."""
 
 import json
 import re
@@ -22,10 +22,19 @@ def rows_of(suite: str) -> list[Row]:
     return [Row(**row) for row in json.loads((RESULTS / f"{suite}.json").read_text())]
 
 
-def draw() -> None:
+def _table_of(suite: str) -> str:
+    return rf"(?s)(<!-- {suite} -->\n)(.*?)(<!-- / -->)"
+
+
+def _charted(page: str, suite: str, key: str) -> Row:
+    lines = re.findall(_table_of(suite), page)[0][1].splitlines()
+    return Row(*next(line for line in lines if re.search(key, line)).strip("| ").split(" | ")[:5])
+
+
+def draw(page: str) -> None:
     from matplotlib.figure import Figure
 
-    rows = [next(r for r in rows_of(suite) if re.search(key, f"{r.job} {r.beside}")) for _, suite, key in CHARTED]
+    rows = [_charted(page, suite, key) for _, suite, key in CHARTED]
     figure = Figure(figsize=(9, 4.4), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     for panel, title, unit in zip(panels, ("Seconds, whole process", "Peak memory, MiB"), ("s", "MiB")):
@@ -50,11 +59,9 @@ def main() -> None:
     text = page.read_text()
     for result in RESULTS.glob("*.json"):
         lines = "\n".join(table(rows_of(result.stem)))
-        text = re.sub(
-            rf"(?s)(<!-- {result.stem} -->\n).*?(<!-- / -->)", lambda m, new=lines: f"{m[1]}{new}\n{m[2]}", text
-        )
+        text = re.sub(_table_of(result.stem), lambda m, new=lines: f"{m[1]}{new}\n{m[3]}", text)
     page.write_text(text)
-    draw()
+    draw(text)
 
 
 if __name__ == "__main__":

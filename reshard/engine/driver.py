@@ -138,6 +138,7 @@ def _write(transaction: Transaction, options: Running, outcome: Outcome) -> Queu
     if finished:
         log.info("Resuming: %s of %s is stored already.", show_size(outcome.bytes_resumed), show_size(plan.nbytes))
     progress = Progress("Wrote", plan.nbytes, outcome.bytes_resumed)
+    started = ended = time.monotonic()
 
     def on_result(task: Task, result: Result) -> None:
         nonlocal ended
@@ -160,7 +161,6 @@ def _write(transaction: Transaction, options: Running, outcome: Outcome) -> Queu
     if _is_remote(transaction) and not options.workers:
         budget = min(budget, max(_IN_FLIGHT_NBYTES, 2 * plan.peak_memory))
     assignment = Assignment(transaction.store.location, uploads, budget, outcome.device)
-    started = ended = time.monotonic()
     try:
         if outcome.executor == "threads":
             run_on_threads(queue, assignment, max(1, outcome.workers))
