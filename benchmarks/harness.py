@@ -27,7 +27,8 @@ sys.exit(os.waitstatus_to_exitcode(status))
 class Timing(NamedTuple):
     seconds: float
     peak_rss: int
-    stdout: str
+    stdout: str = ""
+    stderr: str = ""
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.peak_rss / 2**20:.0f} MiB"
@@ -66,7 +67,7 @@ def timed(command: Command) -> Timing:
         if result.returncode:
             raise RuntimeError(f"{command} failed:\n{result.stderr[-3000:]}")
         seconds, peak_rss = figures.read().split()
-    return Timing(float(seconds), int(peak_rss), result.stdout)
+    return Timing(float(seconds), int(peak_rss), result.stdout, result.stderr)
 
 
 def remove(*paths: Path) -> None:

@@ -3,6 +3,8 @@
 import re
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+# Arrays start at a cache line in every buffer.
+ALIGNMENT = 64
 
 _SIZE_UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power

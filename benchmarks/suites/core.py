@@ -1,18 +1,15 @@
 """A Llama-shaped model cut to 8 ranks, on tmpfs and on disk."""
 
 import json
-import os
 import shutil
 import statistics
 import sys
-import time
 from collections.abc import Iterator
 
 from benchmarks import models
 from benchmarks.harness import Bench, Row, peer, remove, reshard, speedup, timed
-from benchmarks.routes import RAY_SETTLES_S
+from benchmarks.interfaces import one_node
 from reshard.units import MIB, show_size
-from tests.support.cluster import ray_cluster
 
 # Both sides remove the last output just before their job, since memory that was freed earlier can be slower to touch.
 _ONCE_STARTED = """
@@ -45,9 +42,8 @@ def run(bench: Bench) -> Iterator[Row]:
         ratio <= 1.05,
     )
 
-    with ray_cluster(num_cpus=os.cpu_count()) as cluster:
-        moving: dict[str, list[float]] = {cluster.address: [], "off": []}
-        time.sleep(RAY_SETTLES_S)
+    with one_node() as address:
+        moving: dict[str, list[float]] = {address: [], "off": []}
         for _ in range(4 * bench.repeats):
             for mode, found in moving.items():
                 found.append(float(timed([sys.executable, "-c", _ONCE_STARTED, source, out, mode]).stdout))

@@ -5,15 +5,15 @@ Also `inspect`, `verify`, `diff` and `load` of each. Every single figure goes to
 
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import reshard
 from benchmarks import models
 from benchmarks.harness import Bench, Row, remove
-from benchmarks.routes import Report, Route, every_route
-from benchmarks.sites import TRIES, seconds_of
+from benchmarks.interfaces import Report
+from benchmarks.routes import Route, every_route
 from reshard.layouts.registry import layouts
 from tests.peers.launching import DEEPSPEED_PYTHON, launch
 from tests.support import deepseek
@@ -87,20 +87,10 @@ def _pair(route: Route, origin: Origin, target: str, per_byte: float, limit: flo
         return max(origin.nbytes, report["bytes_written"])
 
     options = _options(target, origin.family) | {"config": origin.model / "config.json"}
-    report = route.best(options, lambda report: limit * per_byte * needed(report))
+    report = route.convert(options, lambda report: limit * per_byte * needed(report))
     ours, copy = report["seconds"], per_byte * needed(report)
     overread = report["bytes_read"] / min(needed(report), report["source_bytes"])
     return Figure(ours / copy, f"{origin.layout} to {target}", ours, copy), overread
-
-
-def _commands(route: Route, origin: Origin) -> dict[str, Callable[[], object]]:
-    source, config = route.site.source, origin.model / "config.json"
-    commands = {
-        "inspect": lambda: reshard.inspect(source, config=config),
-        "diff with itself": lambda: reshard.diff(source, source, config=config),
-        "load": lambda: reshard.load(source, config=config),
-    }
-    return commands | ({"verify": lambda: reshard.verify(source)} if layouts()[origin.layout].write else {})
 
 
 def _summary(job: str, beside: str, figures: list[Figure], limit: float | None) -> Row:
@@ -129,9 +119,10 @@ def walk(route: Route, origins: list[Origin], overreads: list[float]) -> Iterato
             add(kind, figure)
             overreads.append(overread)
         route.site.clear(route.site.out)
-        for name, call in _commands(route, origin).items() if route.interface == "API" else ():
-            ours, copy = min(seconds_of(call) for _ in range(TRIES)), per_byte * origin.nbytes
-            add((name, None), Figure(ours / copy, origin.layout, ours, copy))
+        for command in route.interface.commands:
+            if command != "verify" or layouts()[origin.layout].write:
+                ours = route.examine(command, route.site.source, origin.model / "config.json")
+                add((command, None), Figure(ours / (copy := per_byte * origin.nbytes), origin.layout, ours, copy))
     for (kind, limit), figures in groups.items():
         if figures:
             yield _summary(f"{route}, {kind}", route.site.copier, figures, limit)

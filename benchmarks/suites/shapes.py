@@ -1,14 +1,10 @@
-"""Awkward shapes and every interface, start-up aside; how time grows; and start-up itself."""
+"""Awkward shapes by every route, start-up aside."""
 
-import json
 from collections.abc import Iterator
 
-import reshard as api
 from benchmarks import models
-from benchmarks.harness import Bench, Row, remove, reshard
-from benchmarks.routes import Route, every_route
-from benchmarks.sites import TRIES, seconds_of
-from reshard.units import MIB
+from benchmarks.harness import Bench, Row
+from benchmarks.routes import every_route
 
 SHAPES = {
     "9,000 small tensors to 2 ranks": (
@@ -38,61 +34,8 @@ def run(bench: Bench) -> Iterator[Row]:
         for name, (_, options) in SHAPES.items():
             route.site.hold(folders[name])
             plain, limit = route.site.copy_seconds(), 2 if "dtype" in options else 1.25
-            ours = route.best(options, lambda report: 0)["seconds"]
+            ours = route.convert(options, lambda report: 0)["seconds"]
             yield _beside_copy(f"{name}; {route}", route.site.copier, ours, plain, limit)
-            if route.interface == "API" and name in EXAMINED:
-                yield from _other_commands(route, name, plain)
-    yield from _growth(bench)
-    yield from _start_up(bench)
-
-
-def _other_commands(route: Route, shape: str, plain: float) -> Iterator[Row]:
-    source, ranks = route.site.source, route.site.out
-    calls = {
-        "inspect": lambda: api.inspect(ranks),
-        "verify": lambda: api.verify(ranks),
-        "diff": lambda: api.diff(source, ranks),
-        "load": lambda: api.load(ranks),
-    }
-    for name, call in calls.items():
-        ours = min(seconds_of(call) for _ in range(TRIES))
-        yield _beside_copy(f"{name} of {shape}; {route}", route.site.copier, ours, plain, None)
-
-
-def _growth(bench: Bench) -> Iterator[Row]:
-    out = bench.tmpfs / "out"
-    growing = {}
-    growing["tensors"] = lambda n: {"layers": 200 * n, "hidden": 64, "ffn": 64, "heads": 4, "kv_heads": 2, "vocab": 64}
-    growing["bytes"] = lambda n: {"layers": 2, "hidden": 1024, "ffn": 24576 * n, "vocab": 8000 * n}
-    for what, sizes in growing.items():
-        runs = []
-        for n in (1, 10):
-            folder = models.llama(bench.tmpfs / "model", **sizes(n))
-            runs.append(
-                bench.compare({"": reshard("convert", folder, out, "--tp", 2, "--json")}, lambda: remove(out), 1)[""]
-            )
-            remove(folder)
-        small, large = (json.loads(run.stdout)["seconds"] for run in runs)
-        ours, theirs = (
-            f"{seconds:.2f} s, {run.peak_rss / MIB:.0f} MiB" for seconds, run in ((large, runs[1]), (small, runs[0]))
-        )
-        yield Row(
-            f"ten times the {what}",
-            "one tenth",
-            ours,
-            theirs,
-            f"{large / small:.1f}x",
-            "11x at most",
-            large <= 11 * small,
-        )
-
-
-def _start_up(bench: Bench) -> Iterator[Row]:
-    tiny, out = models.llama(bench.tmpfs / "tiny", 2, hidden=64, ffn=64, heads=8, vocab=64), bench.tmpfs / "out"
-    commands = {
-        "--help": reshard("--help"),
-        "inspect": reshard("inspect", tiny),
-        "a tiny job": reshard("convert", tiny, out, "--tp", 2),
-    }
-    for name, timing in bench.compare(commands, lambda: remove(out)).items():
-        yield Row(f"{name}, the whole process", "", str(timing), "", "", "under 0.5 s", timing.seconds < 0.5)
+            for command in route.interface.commands if name in EXAMINED else ():
+                ours = route.examine(command, route.site.out)
+                yield _beside_copy(f"{command} of {name}; {route}", route.site.copier, ours, plain, None)

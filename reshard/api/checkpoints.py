@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reshard.api.keywords import one_path, two_paths
+from reshard.api.entry import one_path, two_paths
 from reshard.options import Checking, Comparing, Options, PathLike, Reading, validated
 from reshard.service.reports import Cleaning, Comparison, Inspection, Report, Verification
 

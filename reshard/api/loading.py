@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from reshard.api.keywords import one_path
+from reshard.api.entry import one_path
 from reshard.options import Loading, PathLike, validated
 
 if TYPE_CHECKING:

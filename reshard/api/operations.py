@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from reshard.api.keywords import one_path, two_paths
+from reshard.api.entry import one_path, two_paths
 from reshard.options import ExportOptions, Overrides, PathLike, Submitting, validated
 from reshard.service.reports import JobReport, Report, Submission
 

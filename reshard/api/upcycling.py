@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reshard.api.keywords import two_paths
+from reshard.api.entry import two_paths
 from reshard.options import PathLike
 from reshard.service.mergekit_flags import MoeOptions, moe_options
 from reshard.service.reports import Report

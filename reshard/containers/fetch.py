@@ -10,7 +10,6 @@ from typing import TypeVar
 import numpy as np
 
 from reshard.containers.reads import (
-    ALIGNMENT,
     WINDOWS_IN_FLIGHT,
     Gather,
     Range,
@@ -26,7 +25,7 @@ from reshard.tensors.boxes import Box
 from reshard.tensors.evaluate import Context, Need, needs
 from reshard.tensors.sources import Array, Enclosed, Prepared, Stored
 from reshard.tensors.tensor import Tensor
-from reshard.units import KIB, MIB, ceil_div
+from reshard.units import ALIGNMENT, KIB, MIB, ceil_div
 
 T = TypeVar("T")
 Submit = Callable[[Callable[[], int]], Future[int]]

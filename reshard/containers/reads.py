@@ -9,9 +9,8 @@ from reshard.tensors import boxes
 from reshard.tensors.boxes import Box
 from reshard.tensors.evaluate import Need
 from reshard.tensors.sources import Enclosed, Stored
-from reshard.units import MIB, ceil_div
+from reshard.units import ALIGNMENT, MIB, ceil_div
 
-ALIGNMENT = 64
 WINDOW_NBYTES = 2 * MIB
 WINDOWS_IN_FLIGHT = 4
 # Gaps are read through while they stay under this share of a range, so that few bytes are read in vain.

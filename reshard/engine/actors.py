@@ -17,15 +17,17 @@ from reshard.engine.queue import Queue
 from reshard.engine.worker import Assignment, Result, Worker
 from reshard.errors import InputError, ReshardError, RunError, WorkersLostError
 from reshard.plan.tasks import Task
-from reshard.storage.base import File
+from reshard.storage.base import File, Sharing
 from reshard.storage.stores import open_store
-from reshard.units import GIB, ceil_div
+from reshard.units import GIB, KIB, ceil_div
 
 log = logging.getLogger("reshard")
 
 _ATTEMPTS = 5
 _GPU_SHARE = 0.25
 _LOOK_EVERY_S = 1.0
+# A span takes as long as moving this many bytes. Counting it keeps a call of many small tensors small in memory.
+_SPAN_NBYTES = 128 * KIB
 # Where the cluster can grow, ask for an actor per this many bytes, up to a limit.
 _NBYTES_PER_ACTOR, _MOST_ASKED_FOR = 8 * GIB, 64
 
@@ -34,8 +36,15 @@ def _timeout_s(name: str, default: float) -> float:
     return float(os.environ.get(f"RESHARD_{name}_TIMEOUT", default))
 
 
+def _this_node() -> str | None:
+    """A Ray Client's driver is on none."""
+    return None if ray.util.client.ray.is_connected() else str(ray.get_runtime_context().get_node_id())
+
+
 class _Actor:
-    def __init__(self, assignment: Assignment, computes: bool) -> None:
+    def __init__(self, assignment: Assignment, computes: bool, drivers_node: str | None) -> None:
+        if _this_node() != drivers_node:
+            assignment = assignment._replace(sharing=Sharing.AWAY)
         self.worker = Worker(assignment)
         self.bytes = metrics.Counter("reshard_bytes", "Bytes read and written.", tag_keys=("op",))
         self.tasks = metrics.Counter("reshard_tasks", "Tasks finished.")
@@ -44,11 +53,11 @@ class _Actor:
 
             torch.set_num_threads(1)
 
-    def report(self, files: Sequence[File]) -> tuple[str, list[str]]:
+    def report(self, files: Sequence[File]) -> tuple[str | None, list[str]]:
         """This actor's node, and the folders of those of the driver's local files that are not the same here."""
         seen = [(file, open_store(file.location).stat(file.name)) for file in files]
         unseen = [file.location.shown for file, here in seen if here is None or here.size != file.size]
-        return ray.get_runtime_context().get_node_id(), unseen
+        return _this_node(), unseen
 
     def ping(self) -> None:
         pass
@@ -80,15 +89,18 @@ class _Member:
     handle: Any
     # Known once it has started.
     node: str = ""
-    # The tasks in flight, each with the time it was sent; the calls that they are in; and when the unanswered ping was sent.
+    # The tasks in flight, each with the time it was sent; and when the unanswered ping was sent.
     tasks: dict[int, float] = field(default_factory=dict)
-    load: int = 0
     pinged: float | None = None
     last_heard: float = field(default_factory=time.monotonic)
 
     @property
     def ready(self) -> bool:
         return bool(self.node)
+
+
+def _weight(task: Task) -> int:
+    return task.nbytes + _SPAN_NBYTES * sum(len(chunk.spans) for step in task.steps for chunk in step)
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -150,30 +162,29 @@ class ActorPool:
                 memory=min(self.assignment.budget, plan.peak_memory * lanes),
                 max_concurrency=lanes + 1,
                 scheduling_strategy=self.strategy,
-            ).remote(self.assignment, plan.computes)
+            ).remote(self.assignment, plan.computes, _this_node())
             self.members.append(member := _Member(handle))
             self.calls[handle.report.remote(self.demand.local_files)] = (member, "start")
 
-    def _next_tasks(self, nbytes: int) -> list[Task]:
+    def _next_tasks(self) -> list[Task]:
         """The tasks of one call. Towards the job's end they get fewer, so that all actors finish together."""
         most = max(1, len(self.queue) // (2 * self.demand.lanes * len(self.members)))
         tasks: list[Task] = []
         while len(tasks) < most and (task := self.queue.pop()):
             tasks.append(task)
-            if task.prepares or sum(task.nbytes for task in tasks) >= nbytes:
+            if task.prepares or sum(map(_weight, tasks)) >= self.demand.call_nbytes:
                 break
         return tasks
 
     def _hand_out(self) -> None:
         """One call to each actor in turn, so that even a small job is spread."""
-        for load in range(self.demand.lanes):
+        loads = Counter(member for member, what in self.calls.values() if what == "run")
+        for lane in range(self.demand.lanes):
             for member in self.members:
-                if member.ready and member.load <= load:
-                    # An idle actor's first call is shorter, so that its calls do not all end at once.
-                    if not (tasks := self._next_tasks(self.demand.call_nbytes // (1 if member.load else 2))):
+                if member.ready and loads[member] <= lane:
+                    if not (tasks := self._next_tasks()):
                         return
                     member.tasks |= dict.fromkeys((task.id for task in tasks), time.monotonic())
-                    member.load += 1
                     self.calls[member.handle.run.remote(tasks)] = (member, "run")
 
     def _collect(self) -> None:
@@ -201,7 +212,6 @@ class ActorPool:
         if isinstance(answer, ReshardError):
             raise answer
         if what == "run":
-            member.load -= 1
             for result in answer:
                 del member.tasks[result.task]
                 self.tasks_by_node[member.node[:8]] += 1
@@ -216,8 +226,7 @@ class ActorPool:
             self.most_ready = max(self.most_ready, sum(member.ready for member in self.members))
 
     def _stay_on_this_node(self, path: str) -> None:
-        is_client = ray.util.client.ray.is_connected()
-        here = None if is_client else ray.get_runtime_context().get_node_id()
+        here = _this_node()
         cpus = sum(node["Resources"].get("CPU", 0) for node in live_nodes() if node["NodeID"] == here)
         if not cpus or self.strategy != "SPREAD":
             raise InputError(

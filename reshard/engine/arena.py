@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reshard.containers.reads import ALIGNMENT
 from reshard.tensors.sources import Array
-from reshard.units import ceil_div
+from reshard.units import ALIGNMENT, ceil_div
 
 
 @dataclass(eq=False)

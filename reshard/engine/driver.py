@@ -17,6 +17,7 @@ from reshard.errors import InputError, ReshardError, RunError, StoreUnavailableE
 from reshard.options import Running
 from reshard.plan.tasks import Task
 from reshard.storage import retries
+from reshard.storage.base import Sharing
 from reshard.units import GIB, MIB, show_size
 
 log = logging.getLogger("reshard")
@@ -27,8 +28,8 @@ _RAY_PAYS_FROM_CPUS = 4
 # From a disk, threads run out of the interpreter's lock only on large machines.
 _LOCAL_RAY_PAYS_FROM_NBYTES = 128 * GIB
 _LOCAL_RAY_PAYS_FROM_CPUS = 32
-# The calls that an actor runs at once. From a disk, a second hides the wait for the next.
-_LOCAL_LANES, _REMOTE_LANES = 2, 8
+# The calls that an actor runs at once. With no network to wait for, a second would only hinder the first.
+_ONE_MACHINE_LANES, _SHARED_DISK_LANES, _REMOTE_LANES = 1, 2, 8
 # A call costs about as much as moving 8 MB between disks, so there one call takes several tasks.
 _LOCAL_CALL_NBYTES = 256 * MIB
 # With a bucket, a process admits tasks up to about this much memory. More would only fill memory.
@@ -48,6 +49,8 @@ class Outcome:
     bytes_written: int = 0
     bytes_resumed: int = 0
     retries: int = 0
+    # Starting or joining Ray, and the wait for the first actor.
+    starting_seconds: float = 0.0
     # From the first worker being ready to the last task's end.
     moving_seconds: float = 0.0
     tasks_by_node: dict[str, int] = field(default_factory=dict)
@@ -119,7 +122,9 @@ def drive(transaction: Transaction, options: Running, outcome: Outcome, session:
     """Ray, once started, stays up until `session` closes."""
     mode = project(transaction, options, outcome)
     if mode != "off":
+        asked = time.monotonic()
         session.enter_context(cluster.connected(mode, max(cpu_count(), options.workers or 0)))
+        outcome.starting_seconds = time.monotonic() - asked
     outcome.device = choose_device(options, transaction.plan.computes, mode != "off")
     with _settled(transaction):
         if not transaction.open():
@@ -165,7 +170,8 @@ def _write(transaction: Transaction, options: Running, outcome: Outcome) -> Queu
         if outcome.executor == "threads":
             run_on_threads(queue, assignment, max(1, outcome.workers))
         elif queue:
-            started = _run_on_ray(queue, assignment, transaction, options, outcome)
+            asked, started = started, _run_on_ray(queue, assignment, transaction, options, outcome)
+            outcome.starting_seconds += started - asked
     except MemoryError:
         raise RunError("the machine ran out of memory; lower --memory") from None
     finally:
@@ -187,10 +193,10 @@ def _run_on_ray(
     if not store.remote and (staged := store.stat(next(iter(assignment.uploads.values())).token)):
         local.append(staged)
     alone = len(live_nodes()) == 1
-    shared = not store.remote and not (alone and options.ray == "local")
-    assignment = assignment._replace(shared=shared, in_turn=alone and not remote)
-    lanes, call_nbytes = (_REMOTE_LANES, 0) if remote else (_LOCAL_LANES, _LOCAL_CALL_NBYTES)
-    pool = ActorPool(queue, assignment, Demand(options.workers, lanes, local, call_nbytes))
+    if not (alone and options.ray == "local"):
+        assignment = assignment._replace(sharing=Sharing.HOME)
+    lanes = _REMOTE_LANES if remote else _ONE_MACHINE_LANES if alone else _SHARED_DISK_LANES
+    pool = ActorPool(queue, assignment, Demand(options.workers, lanes, local, 0 if remote else _LOCAL_CALL_NBYTES))
     try:
         pool.run()
     finally:

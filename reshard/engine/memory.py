@@ -9,7 +9,7 @@ import numpy as np
 from reshard.containers.fetch import Fetcher
 from reshard.engine.threads import default_threads
 from reshard.engine.tiles import walk
-from reshard.plan.chunks import CHUNK_NBYTES, Member, grain_of, siblings, steps_for
+from reshard.plan.chunks import CHUNK_NBYTES, member_of, siblings, steps_for
 from reshard.plan.tasks import Chunk, Span, streams
 from reshard.storage.stores import open_store
 from reshard.tensors import boxes
@@ -80,15 +80,11 @@ class _Filler(threading.local):
 
 def into_memory(tensors: Mapping[str, Tensor], budget: int, threads: int | None, device: str) -> dict[str, Array]:
     """Each tensor in memory of its own. `budget` is for the buffers beside those."""
-    wanted = {name: needs(tensor) for name, tensor in tensors.items() if tensor.numel}
-    sources = dict.fromkeys(source for found in wanted.values() for source, _ in found)
+    sources = dict.fromkeys(source for tensor in tensors.values() if tensor.numel for source, _ in needs(tensor))
     remote = any(isinstance(source, Stored) and source.file.location.scheme for source in sources)
     threads = max(1, min(threads or default_threads(remote), budget // (2 * CHUNK_NBYTES)))
     task_memory = max(MIB, budget // (2 * threads))
-    members = [
-        Member(Span(tensors[name], 0, tensors[name].numel, grain_of(tensors[name], task_memory), name, 0), found)
-        for name, found in wanted.items()
-    ]
+    members = [member_of(tensor, task_memory, name) for name, tensor in tensors.items() if tensor.numel]
     steps = steps_for(siblings(members), task_memory, remote)
     assert sum(s.nbytes for step in steps for c in step for s in c.spans) == sum(m.span.nbytes for m in members)
     arrays = {name: np.empty(tensor.shape, tensor.dtype.bits) for name, tensor in tensors.items()}

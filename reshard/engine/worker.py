@@ -5,7 +5,7 @@ import threading
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from reshard.containers.fetch import Fetcher
@@ -15,7 +15,7 @@ from reshard.engine.tiles import walk
 from reshard.errors import RunError
 from reshard.plan.tasks import Part, Span, Task, crc32_key
 from reshard.storage import retries
-from reshard.storage.base import PartWriter, Receipt, Upload, combined_crc, crc32c
+from reshard.storage.base import PartWriter, Receipt, Sharing, Upload, combined_crc, crc32c
 from reshard.storage.location import Location
 from reshard.storage.stores import open_writable
 from reshard.tensors.evaluate import Context
@@ -35,10 +35,7 @@ class Assignment(NamedTuple):
     uploads: Mapping[str, Upload]
     budget: int
     device: str = "cpu"
-    # Whether workers on other machines write to the same files.
-    shared: bool = False
-    # Whether tasks take turns to read and write. With one core and no network to wait for, they only hinder each other.
-    in_turn: bool = False
+    sharing: Sharing = Sharing.NONE
 
 
 class Result(NamedTuple):
@@ -119,7 +116,6 @@ class Worker:
         self._bulk_reads = PriorityPool(bulk_reads)
         self._arena = Arena(assignment.budget - min(_CLIENTS_NBYTES, assignment.budget // 8))
         self._stage = 0
-        self._turn = threading.Lock() if assignment.in_turn else nullcontext()
 
     def stop(self) -> None:
         """Make running tasks end at their next tile or request."""
@@ -154,12 +150,11 @@ class Worker:
             most_joined = min(_JOINED_NBYTES, task.memory // (16 * max(1, len(task.parts))))
             for part, buffer in zip(task.parts, buffers):
                 upload = self.assignment.uploads[part.file]
-                writer = self.store.open_part(upload, part.offset, buffer.data.data, self.assignment.shared)
+                writer = self.store.open_part(upload, part.offset, buffer.data.data, self.assignment.sharing)
                 cleanup.callback(writer.close)
                 sinks.append(_Sink(part, writer, most_joined))
             context = Context(fetcher, self.assignment.device, work.data[: task.scratch])
-            with self._turn:
-                products, nbytes_read = self._fill(task, fetcher, context, sinks), fetcher.nbytes_read
+            products, nbytes_read = self._fill(task, fetcher, context, sinks), fetcher.nbytes_read
             # Uploads take long, and later tasks can read meanwhile.
             del context, fetcher
             self._arena.give_back(work)

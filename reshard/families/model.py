@@ -56,7 +56,10 @@ class Model:
     findings: Findings = field(default_factory=Findings)
 
     def but(self, **changes: Any) -> "Model":
-        return replace(self, **changes)
+        changed = replace(self, **changes)
+        if changed.family is self.family and changed.config is self.config and "axes" in vars(self):
+            vars(changed)["axes"] = self.axes
+        return changed
 
     def need_family(self, why: str) -> Family:
         if self.family is None:

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 from reshard.containers.reads import Reads, by_array, plan_reads
 from reshard.plan.tasks import Chunk, Span
 from reshard.tensors.boxes import volume
-from reshard.tensors.evaluate import Need, row_grain
+from reshard.tensors.evaluate import Need, needs, row_grain
 from reshard.tensors.sources import Stored
 from reshard.tensors.tensor import Tensor
 from reshard.units import KIB, MIB, ceil_div
@@ -36,13 +36,19 @@ class Member(NamedTuple):
     needs: list[Need]
 
 
-def grain_of(tensor: Tensor, task_memory: int) -> int:
+def _grain_of(tensor: Tensor, task_memory: int) -> int:
     """Cut between rows, and between the tiles of a computation, unless that leaves the pieces too large."""
     if tensor.ndim < 2:
         return 1
     row, largest = tensor.shape[-1], min(_LARGEST_GRAIN_NBYTES, max(64 * KIB, task_memory // 4))
     fitting = (grain for grain in (row * row_grain(tensor), row) if grain * tensor.dtype.itemsize <= largest)
     return next(fitting, 1)
+
+
+def member_of(tensor: Tensor, task_memory: int, file: str, position: int = 0, crc32: bool = False) -> Member:
+    """A whole tensor, which must not be empty."""
+    span = Span(tensor, 0, tensor.numel, _grain_of(tensor, task_memory), file, position, None, crc32)
+    return Member(span, needs(tensor))
 
 
 def siblings(members: Sequence[Member]) -> list[list[Member]]:

@@ -4,16 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from reshard.containers.files import Data, OutputFile, Trailer, nbytes_of
-from reshard.containers.reads import ALIGNMENT
 from reshard.errors import InputError
-from reshard.plan.chunks import Limits, Member, batches, chunks, grain_of, reads_of, siblings
+from reshard.plan.chunks import Limits, Member, batches, chunks, member_of, reads_of, siblings
 from reshard.plan.packing import Atom, Body, Draft, pack
 from reshard.plan.tasks import Chunk, Part, Plan, Span, Tail, Task, streams
 from reshard.storage.base import WritableStore
-from reshard.tensors.evaluate import SCRATCH_NBYTES, TILE_CACHE_NBYTES, needs, uses_torch
+from reshard.tensors.evaluate import SCRATCH_NBYTES, TILE_CACHE_NBYTES, uses_torch
 from reshard.tensors.sources import Prepared, Stored
 from reshard.tensors.tensor import Tensor
-from reshard.units import GIB, KIB, MIB, ceil_div
+from reshard.units import ALIGNMENT, GIB, KIB, MIB, ceil_div
 
 _LEAST_TASK_MEMORY = 256 * KIB
 _STAGE_NBYTES = 16 * GIB
@@ -80,10 +79,8 @@ class _Planner:
     def _members(self, file: _File) -> Iterator[Member]:
         position, name = 0, file.output.name
         for segment in file.output.segments if file.size else [b""]:
-            if isinstance(segment, Data) and (numel := segment.tensor.numel):
-                grain = grain_of(segment.tensor, self.limits.task_memory)
-                span = Span(segment.tensor, 0, numel, grain, name, position, None, segment.crc32)
-                yield Member(span, needs(segment.tensor))
+            if isinstance(segment, Data) and segment.tensor.numel:
+                yield member_of(segment.tensor, self.limits.task_memory, name, position, segment.crc32)
             elif isinstance(segment, bytes) and ((segment and position < file.tail_offset) or not file.size):
                 yield Member(Span(segment, 0, len(segment), 1, name, position), [])
             position += nbytes_of(segment)

@@ -97,6 +97,7 @@ class Conversion:
             device=outcome.device,
             retries=outcome.retries,
             seconds=round(time.monotonic() - started, 3),
+            starting_seconds=round(outcome.starting_seconds, 3),
             moving_seconds=outcome.moving_seconds,
             dropped=listed_drops(self.findings.dropped),
             left_behind=self.findings.left_behind,

@@ -42,6 +42,7 @@ class Report(_Reported):
     device: str
     retries: int
     seconds: float
+    starting_seconds: float
     moving_seconds: float
     dropped: list[dict[str, str]]
     left_behind: list[str]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from awscrt import checksums
@@ -59,6 +60,16 @@ class Receipt(NamedTuple):
     crc: int
     # The CRC of the part's first and last bytes, where other nodes write beside it in one file.
     edges: int | None = None
+
+
+class Sharing(Enum):
+    """Where a part is written, when workers on several machines may write into one local file."""
+
+    # Only the driver's machine writes.
+    NONE = auto()
+    # On the driver's machine, whose sync before the commit covers the part.
+    HOME = auto()
+    AWAY = auto()
 
 
 def combined_crc(spans: Iterable[tuple[int, int]]) -> int:
@@ -157,8 +168,8 @@ class WritableStore(Store):
         """Start an upload. What it keeps in the store meanwhile lies in the folder `staging`."""
 
     @abstractmethod
-    def open_part(self, upload: Upload, offset: int, buffer: memoryview, shared: bool = False) -> PartWriter:
-        """Start a part. A remote store collects it in `buffer`. `shared` says that other machines write beside it."""
+    def open_part(self, upload: Upload, offset: int, buffer: memoryview, sharing: Sharing) -> PartWriter:
+        """Start a part. A remote store collects it in `buffer`."""
 
     @abstractmethod
     def intact(self, upload: Upload, receipts: Sequence[Receipt], reread: bool) -> list[Receipt]:
@@ -182,7 +193,7 @@ class WritableStore(Store):
         return None
 
     def put_part(self, upload: Upload, data: bytes, number: int = 1, offset: int = 0) -> Receipt:
-        writer = self.open_part(upload, offset, memoryview(bytearray(len(data))))
+        writer = self.open_part(upload, offset, memoryview(bytearray(len(data))), Sharing.NONE)
         try:
             writer.write(offset, memoryview(data))
             return writer.finish(Receipt(number, offset, len(data), crc32c(data)))

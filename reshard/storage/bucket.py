@@ -7,7 +7,16 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from reshard.errors import InputError
-from reshard.storage.base import PartWriter, Receipt, Upload, UploadGoneError, WritableStore, combined_crc, join
+from reshard.storage.base import (
+    PartWriter,
+    Receipt,
+    Sharing,
+    Upload,
+    UploadGoneError,
+    WritableStore,
+    combined_crc,
+    join,
+)
 from reshard.storage.location import Location
 
 
@@ -38,6 +47,7 @@ Held = tuple[int, int | None, str]
 
 class BucketStore(WritableStore):
     known_options: Collection[str]
+    endpoint: str
 
     def __init__(self, location: Location) -> None:
         super().__init__(location)
@@ -52,10 +62,6 @@ class BucketStore(WritableStore):
                 f"unknown storage option {unknown[0]!r} for {location.scheme}://; "
                 f"it takes {', '.join(self.known_options)}"
             )
-
-    @property
-    @abstractmethod
-    def endpoint(self) -> str: ...
 
     def key(self, name: str) -> str:
         return join(self.prefix, name)
@@ -79,7 +85,7 @@ class BucketStore(WritableStore):
     @abstractmethod
     def complete(self, upload: Upload, parts: dict[int, Held], crc: int) -> None: ...
 
-    def open_part(self, upload: Upload, offset: int, buffer: memoryview, shared: bool = False) -> PartWriter:
+    def open_part(self, upload: Upload, offset: int, buffer: memoryview, sharing: Sharing) -> PartWriter:
         return _BufferedPart(self, upload, offset, buffer)
 
     def intact(self, upload: Upload, receipts: Sequence[Receipt], reread: bool) -> list[Receipt]:

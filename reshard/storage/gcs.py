@@ -16,7 +16,7 @@ from gcsfs.retry import HttpError, is_retriable
 from reshard.errors import StorageError
 from reshard.storage.base import ConflictError, File, Listing, Receipt, Upload, UploadGoneError, crc32c, join
 from reshard.storage.bucket import BucketStore, Held, decode_crc, encode_crc
-from reshard.storage.location import Option
+from reshard.storage.location import Location, Option
 from reshard.storage.requests import PASSING_STATUSES, Body, PassingError, describe, fill, request, retried
 
 _MAX_SOURCES = 32
@@ -46,13 +46,10 @@ def _filesystem(options: tuple[tuple[str, Option], ...], emulator: str | None) -
 class GcsStore(BucketStore):
     known_options = ("anon", "endpoint_url", "kms_key", "project", "requester_pays", "token")
 
-    @property
-    def fs(self) -> Any:
-        return _filesystem(self.location.options, os.environ.get("STORAGE_EMULATOR_HOST"))
-
-    @property
-    def endpoint(self) -> str:
-        return str(self.fs.base).removesuffix("/storage/v1/")
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        self.fs = _filesystem(location.options, os.environ.get("STORAGE_EMULATOR_HOST"))
+        self.endpoint = self.fs.base.removesuffix("/storage/v1/")
 
     def _explain(self, name: str, error: Exception) -> Exception:
         message = describe(self.shown(name), error)
@@ -68,10 +65,9 @@ class GcsStore(BucketStore):
 
     def _call(self, method: str, path: str, name: str, /, nbytes: int = 0, **arguments: Any) -> Any:
         """One request. `path` has a slot for the bucket, and may have one for the object."""
-        fs, url = self.fs, self.endpoint + path
         slots = (self.bucket, self.key(name))[: path.count("{}")]
         return request(
-            lambda: fs._call(method, url, *slots, **arguments),
+            lambda: self.fs._call(method, self.endpoint + path, *slots, **arguments),
             functools.partial(self._explain, name),
             nbytes,
         )

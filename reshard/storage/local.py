@@ -18,6 +18,7 @@ from reshard.storage.base import (
     Listing,
     PartWriter,
     Receipt,
+    Sharing,
     Upload,
     UploadGoneError,
     WritableStore,
@@ -68,8 +69,8 @@ def _edges_of(fd: int, receipt: Receipt) -> int:
 
 
 class _LocalPart(PartWriter):
-    def __init__(self, path: str, shared: bool) -> None:
-        self.path, self.shared = path, shared
+    def __init__(self, path: str, sharing: Sharing) -> None:
+        self.path, self.sharing = path, sharing
         with _named(path):
             try:
                 self.fd = os.open(path, os.O_RDWR | os.O_CLOEXEC)
@@ -84,8 +85,9 @@ class _LocalPart(PartWriter):
 
     def finish(self, receipt: Receipt) -> Receipt:
         with _named(self.path):
-            if self.shared:
+            if self.sharing is not Sharing.NONE:
                 receipt = receipt._replace(edges=_edges_of(self.fd, receipt))
+            if self.sharing is Sharing.AWAY:
                 os.fsync(self.fd)
             elif hasattr(os, "posix_fadvise"):
                 # Linux starts writing these pages out now, which leaves little for the commit's fsync.
@@ -198,8 +200,8 @@ class LocalStore(WritableStore):
                 os.ftruncate(fd, size)
         return upload
 
-    def open_part(self, upload: Upload, offset: int, buffer: memoryview, shared: bool = False) -> PartWriter:
-        return _LocalPart(self._path(upload.token), shared)
+    def open_part(self, upload: Upload, offset: int, buffer: memoryview, sharing: Sharing) -> PartWriter:
+        return _LocalPart(self._path(upload.token), sharing)
 
     def intact(self, upload: Upload, receipts: Sequence[Receipt], reread: bool) -> list[Receipt]:
         path = self._path(upload.token)

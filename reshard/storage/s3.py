@@ -16,7 +16,7 @@ from botocore.utils import parse_timestamp
 from reshard.errors import InputError, StorageError
 from reshard.storage.base import ConflictError, File, Listing, Receipt, Upload, UploadGoneError, crc32c, join
 from reshard.storage.bucket import BucketStore, Held, decode_crc, encode_crc
-from reshard.storage.location import Option
+from reshard.storage.location import Location, Option
 from reshard.storage.requests import PASSING_STATUSES, Body, PassingError, describe, request, timeout_s
 from reshard.units import MIB
 
@@ -78,16 +78,12 @@ def _filesystem(options: tuple[tuple[str, Option], ...], environment: tuple[tupl
 class S3Store(BucketStore):
     known_options = ("acl", "anon", "endpoint_url", "kms_key", "profile", "region", "requester_pays", "storage_class")
 
-    # A store outlives a job, and a caller may change the environment between two.
-    @property
-    def fs(self) -> Any:
-        environment = tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
-        return _filesystem(self.location.options, environment)
-
-    @property
-    def endpoint(self) -> str:
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        environment = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        self.fs = _filesystem(location.options, environment)
         default = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
-        return str(self.options.get("endpoint_url", default))
+        self.endpoint = str(self.options.get("endpoint_url", default))
 
     def _explain(self, name: str, error: Exception) -> Exception:
         cause = error.__cause__ if isinstance(error.__cause__, boto.ClientError | boto.BotoCoreError) else error
@@ -105,14 +101,13 @@ class S3Store(BucketStore):
         passing = isinstance(cause, _BROKEN + _BROKEN_BODY)
         return (PassingError if passing else StorageError)(describe(self.shown(name), cause))
 
-    async def _send(self, fs: Any, operation: str, **parameters: Any) -> Any:
-        return await fs._call_s3(operation, Bucket=self.bucket, **fs.req_kw, **parameters)
+    async def _send(self, operation: str, **parameters: Any) -> Any:
+        return await self.fs._call_s3(operation, Bucket=self.bucket, **self.fs.req_kw, **parameters)
 
     def _call(self, operation: str, name: str, nbytes: int = 0, **parameters: Any) -> Any:
         if "Prefix" not in parameters:
             parameters["Key"] = self.key(name)
-        send = functools.partial(self._send, self.fs, operation, **parameters)
-        return request(send, functools.partial(self._explain, name), nbytes)
+        return request(lambda: self._send(operation, **parameters), functools.partial(self._explain, name), nbytes)
 
     def _pages(self, operation: str, name: str, markers: dict[str, str], **parameters: Any) -> Iterator[Any]:
         while True:
@@ -143,11 +138,9 @@ class S3Store(BucketStore):
         return None
 
     def read_into(self, file: File, offset: int, out: memoryview) -> None:
-        async def get(fs: Any) -> None:
+        async def get() -> None:
             span = f"bytes={offset}-{offset + len(out) - 1}"
-            response = await self._send(
-                fs, "get_object", Key=self.key(file.name), Range=span, IfMatch=f'"{file.version}"'
-            )
+            response = await self._send("get_object", Key=self.key(file.name), Range=span, IfMatch=f'"{file.version}"')
             body, filled = response["Body"], 0
             try:
                 if response["ETag"].strip('"') != file.version:
@@ -163,7 +156,7 @@ class S3Store(BucketStore):
                 raise PassingError(f"{file.shown}: the response was cut short")
 
         try:
-            request(functools.partial(get, self.fs), functools.partial(self._explain, file.name), len(out))
+            request(get, functools.partial(self._explain, file.name), len(out))
         except (ConflictError, _NoSuchKeyError):
             raise file.changed() from None
 

@@ -12,7 +12,7 @@ from reshard.tensors.boxes import Box, Shape
 from reshard.tensors.dtypes import DType
 from reshard.tensors.sources import Array, Computed, Constant, Prepared, Source, Stored
 from reshard.tensors.tensor import Along, Piece, Tensor
-from reshard.units import MIB, ceil_div
+from reshard.units import ALIGNMENT, MIB, ceil_div
 
 Need = tuple[Stored | Prepared, Box]
 
@@ -108,7 +108,7 @@ class Context:
         start, nbytes = self._used, prod(shape) * dtype.itemsize
         if start + nbytes > len(self._scratch):
             return np.empty(shape, dtype.bits)
-        self._used += ceil_div(nbytes, 64) * 64
+        self._used += ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
         return np.ndarray(shape, dtype.bits, self._scratch, start)
 
     def evaluate(self, tensor: Tensor) -> Array:

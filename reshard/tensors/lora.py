@@ -12,6 +12,7 @@ from reshard.tensors.dtypes import F32, DType
 from reshard.tensors.evaluate import Context, needs
 from reshard.tensors.sources import Array, Computed, Prepared, Source, Stored
 from reshard.tensors.tensor import Tensor
+from reshard.units import ALIGNMENT
 
 if TYPE_CHECKING:
     import torch
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 _TILE_NUMEL = 1 << 18
 _BAND_NUMEL = 1 << 20
 _TILE_COLUMNS = 4096
-_ALIGNMENT = 64
 
 
 class Update(NamedTuple):
@@ -50,8 +50,8 @@ def _in_f32(array: Array, dtype: DType, context: Context) -> "torch.Tensor":
     """A contiguous copy. BLAS may add in another order at another alignment, so that is fixed too."""
     from reshard.tensors.kernels import as_torch
 
-    room = context.scratch(F32, (array.size + _ALIGNMENT // F32.itemsize,))
-    start = -room.ctypes.data % _ALIGNMENT // F32.itemsize
+    room = context.scratch(F32, (array.size + ALIGNMENT // F32.itemsize,))
+    start = -room.ctypes.data % ALIGNMENT // F32.itemsize
     return as_torch(room[start : start + array.size].reshape(array.shape), F32).copy_(as_torch(array, dtype))
 
 

@@ -137,6 +137,28 @@ def test_a_fault_in_mid_job(cluster, medium, undisturbed, s3, hooks, fault, monk
     assert without_manifest(s3.files("out")) == undisturbed
 
 
+def test_an_actor_dies_in_a_call_of_several_tasks(cluster, medium, undisturbed, hooks, tmp_path, monkeypatch):
+    import ray
+
+    from reshard.engine.actors import ActorPool
+
+    hand_out, lost = ActorPool._hand_out, []
+
+    def hand_out_and_kill(pool):
+        if pool.most_ready >= 3 and not lost:
+            ray.kill((victim := pool.members[0]).handle)
+            hand_out(pool)
+            lost.extend(victim.tasks)
+        hand_out(pool)
+
+    monkeypatch.setattr(ActorPool, "_hand_out", hand_out_and_kill)
+    monkeypatch.setattr("reshard.engine.driver._SHARED_DISK_LANES", 1)
+    report = reshard.convert(medium, tmp_path, tp=2)
+    assert report.retries == len(lost) > 1
+    assert 0 < report.starting_seconds < report.seconds - report.moving_seconds
+    assert models.contents(tmp_path) == undisturbed
+
+
 def test_a_faulty_store_and_the_metrics(cluster, medium, undisturbed, s3, hooks):
     import ray
 

@@ -14,7 +14,9 @@ import pytest
 
 import reshard
 from reshard.errors import InputError, SourceChangedError
-from reshard.storage.base import ConflictError, UploadGoneError, crc32c
+from reshard.storage.base import ConflictError, Receipt, Sharing, UploadGoneError, crc32c
+from reshard.storage.location import Location
+from reshard.storage.stores import open_writable
 from reshard.units import MIB
 from tests.support import models
 from tests.support.relay import relay
@@ -214,6 +216,21 @@ def test_a_signed_web_url_is_read_and_its_signature_is_not_stored(tiny, tmp_path
             return
         assert "hush" not in str(convert().as_dict()) + (tmp_path / "reshard.json").read_text()
     models.assert_same(models.tensors(tmp_path), models.tensors(tiny()))
+
+
+@pytest.mark.parametrize(("sharing", "syncs"), [(Sharing.HOME, 0), (Sharing.AWAY, 1)])
+@pytest.mark.parametrize("seam", [MIB, 2 * MIB - 1])
+def test_a_seam_that_another_machine_overwrote_is_noticed(tmp_path, monkeypatch, sharing, syncs, seam):
+    store, data, synced = open_writable(Location.parse(tmp_path)), b"x" * MIB, []
+    upload = store.begin("file", 3 * MIB, ".reshard/1")
+    monkeypatch.setattr(os, "fsync", synced.append)
+    with contextlib.closing(store.open_part(upload, MIB, memoryview(b""), sharing)) as writer:
+        writer.write(MIB, memoryview(data))
+        receipt = writer.finish(Receipt(2, MIB, MIB, crc32c(data)))
+    assert len(synced) == syncs and store.intact(upload, [receipt], reread=False) == [receipt]
+    with open(tmp_path / upload.token, "r+b") as staged:
+        os.pwrite(staged.fileno(), b"\0", seam)
+    assert store.intact(upload, [receipt], reread=False) == []
 
 
 def test_a_later_job_follows_a_changed_endpoint(s3, tiny, monkeypatch):
