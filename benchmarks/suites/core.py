@@ -5,20 +5,34 @@ import shutil
 import statistics
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks import models
 from benchmarks.harness import Bench, Row, peer, remove, reshard, speedup, timed
 from benchmarks.interfaces import one_node
 from reshard.units import MIB, show_size
 
-# Both sides remove the last output just before their job, since memory that was freed earlier can be slower to touch.
+# Both sides remove the last output at the same point, since memory that was freed earlier can be slower to touch.
 _ONCE_STARTED = """
-import contextlib, shutil, sys, reshard.api
+import contextlib, os, shutil, sys, time, reshard.api
 from reshard.engine.cluster import connected
-source, out, ray = sys.argv[1:]
+from reshard.engine.queue import Queue
+source, out, ray, when = sys.argv[1:]
+pop, removing = Queue.pop, 0
+def first_pop(queue):
+    global removing
+    Queue.pop, started = pop, time.monotonic()
+    shutil.rmtree(out + ".old")
+    removing = time.monotonic() - started
+    return pop(queue)
 with contextlib.nullcontext() if ray == "off" else connected(ray, 0):
-    shutil.rmtree(out, ignore_errors=True)
-    print(reshard.convert(source, out, tp=8, ray=ray).moving_seconds)
+    os.makedirs(out, exist_ok=True)
+    if when == "job":
+        shutil.rmtree(out)
+    else:
+        os.rename(out, out + ".old")
+        Queue.pop = first_pop
+    print(reshard.convert(source, out, tp=8, ray=ray).moving_seconds - removing)
 """
 
 
@@ -42,22 +56,7 @@ def run(bench: Bench) -> Iterator[Row]:
         ratio <= 1.05,
     )
 
-    with one_node() as address:
-        moving: dict[str, list[float]] = {address: [], "off": []}
-        for _ in range(4 * bench.repeats):
-            for mode, found in moving.items():
-                found.append(float(timed([sys.executable, "-c", _ONCE_STARTED, source, out, mode]).stdout))
-    remove(out)
-    ray, threads = (statistics.median(found[1:]) for found in moving.values())
-    yield Row(
-        "Ray, once started",
-        "threads",
-        f"{ray:.2f} s",
-        f"{threads:.2f} s",
-        f"{ray / threads - 1:+.0%}",
-        "within 15%",
-        ray <= 1.15 * threads,
-    )
+    yield from _ray(bench, source, out)
 
     source, out = shutil.move(source, bench.disk / "llama"), bench.disk / "out"
     copy = ["sh", "-c", 'cp -r "$0" "$1" && sync', source, out]
@@ -65,6 +64,20 @@ def run(bench: Bench) -> Iterator[Row]:
     yield speedup(f"{size} on disk", "cp -r and sync", times["ours"], times["cp"], 1)
     remove(source)
     yield from _memory(bench)
+
+
+def _ray(bench: Bench, source: Path, out: Path) -> Iterator[Row]:
+    with one_node() as address:
+        for when in ("first task", "job"):
+            moving: dict[str, list[float]] = {address: [], "off": []}
+            for _ in range(4 * bench.repeats):
+                for mode, found in moving.items():
+                    found.append(float(timed([sys.executable, "-c", _ONCE_STARTED, source, out, mode, when]).stdout))
+            ray, threads = (statistics.median(found[1:]) for found in moving.values())
+            figures = f"{ray:.2f} s", f"{threads:.2f} s", f"{ray / threads - 1:+.0%}"
+            job = f"Ray, once started; memory freed just before the {when}"
+            yield Row(job, "threads", *figures, "within 15%", ray <= 1.15 * threads)
+    remove(out)
 
 
 def _memory(bench: Bench) -> Iterator[Row]:

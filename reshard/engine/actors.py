@@ -16,18 +16,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from reshard.engine.queue import Queue
 from reshard.engine.worker import Assignment, Result, Worker
 from reshard.errors import InputError, ReshardError, RunError, WorkersLostError
-from reshard.plan.tasks import Task
+from reshard.plan.tasks import MOST_CARRIED_NBYTES, Task
 from reshard.storage.base import File, Sharing
 from reshard.storage.stores import open_store
-from reshard.units import GIB, KIB, ceil_div
+from reshard.units import GIB, ceil_div
 
 log = logging.getLogger("reshard")
 
 _ATTEMPTS = 5
 _GPU_SHARE = 0.25
 _LOOK_EVERY_S = 1.0
-# A span takes as long as moving this many bytes. Counting it keeps a call of many small tensors small in memory.
-_SPAN_NBYTES = 128 * KIB
 # Where the cluster can grow, ask for an actor per this many bytes, up to a limit.
 _NBYTES_PER_ACTOR, _MOST_ASKED_FOR = 8 * GIB, 64
 
@@ -99,10 +97,6 @@ class _Member:
         return bool(self.node)
 
 
-def _weight(task: Task) -> int:
-    return task.nbytes + _SPAN_NBYTES * sum(len(chunk.spans) for step in task.steps for chunk in step)
-
-
 def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
@@ -172,7 +166,8 @@ class ActorPool:
         tasks: list[Task] = []
         while len(tasks) < most and (task := self.queue.pop()):
             tasks.append(task)
-            if task.prepares or sum(map(_weight, tasks)) >= self.demand.call_nbytes:
+            nbytes, carried = sum(task.nbytes for task in tasks), sum(task.carried for task in tasks)
+            if task.prepares or nbytes >= self.demand.call_nbytes or carried >= MOST_CARRIED_NBYTES:
                 break
         return tasks
 

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 
 from reshard.plan.chunks import Cutting, Limits, Member
+from reshard.plan.tasks import MOST_CARRIED_NBYTES
 
 
 class Atom:
@@ -56,16 +57,20 @@ class Draft:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.atoms: list[Atom] = []
-        self.nbytes = 0
+        self.nbytes = self.carried = 0
         self.split_siblings = False
         # The runs of consecutive atoms: the last index by the first, and the first by the last.
         self.runs: dict[tuple[Body, int], int] = {}
         self._starts: dict[tuple[Body, int], int] = {}
 
+    def is_full(self, task_nbytes: int) -> bool:
+        return self.nbytes >= task_nbytes or self.carried >= MOST_CARRIED_NBYTES
+
     def _take(self, atom: Atom) -> None:
         atom.task = self
         self.atoms.append(atom)
         self.nbytes += atom.stop - atom.start
+        self.carried += atom.member.span.carried
         if body := atom.body:
             first = self._starts.pop((body, atom.index - 1), atom.index)
             last = self.runs.pop((body, atom.index + 1), atom.index)
@@ -113,7 +118,7 @@ def pack(bodies: Sequence[Body], loose: Sequence[Atom], limits: Limits, task_nby
             heapq.heapreplace(behind, (done, number))
         else:
             draft = Draft(limits)
-            while draft.nbytes < task_nbytes and (atom := body.next_free()):
+            while not draft.is_full(task_nbytes) and (atom := body.next_free()):
                 if draft.atoms and draft.nbytes + atom.stop - atom.start > 2 * task_nbytes:
                     break
                 draft.take(atom)
@@ -122,7 +127,7 @@ def pack(bodies: Sequence[Body], loose: Sequence[Atom], limits: Limits, task_nby
     draft = Draft(limits)
     for atom in loose:
         draft.take(atom)
-        if draft.nbytes >= task_nbytes:
+        if draft.is_full(task_nbytes):
             yield draft
             draft = Draft(limits)
     if draft.atoms:

@@ -7,7 +7,7 @@ from reshard.containers.files import Data, OutputFile, Trailer, nbytes_of
 from reshard.errors import InputError
 from reshard.plan.chunks import Limits, Member, batches, chunks, member_of, reads_of, siblings
 from reshard.plan.packing import Atom, Body, Draft, pack
-from reshard.plan.tasks import Chunk, Part, Plan, Span, Tail, Task, streams
+from reshard.plan.tasks import MOST_CARRIED_NBYTES, Chunk, Part, Plan, Span, Tail, Task, streams
 from reshard.storage.base import WritableStore
 from reshard.tensors.evaluate import SCRATCH_NBYTES, TILE_CACHE_NBYTES, uses_torch
 from reshard.tensors.sources import Prepared, Stored
@@ -82,7 +82,9 @@ class _Planner:
             if isinstance(segment, Data) and segment.tensor.numel:
                 yield member_of(segment.tensor, self.limits.task_memory, name, position, segment.crc32)
             elif isinstance(segment, bytes) and ((segment and position < file.tail_offset) or not file.size):
-                yield Member(Span(segment, 0, len(segment), 1, name, position), [])
+                for start in range(0, len(segment) or 1, MOST_CARRIED_NBYTES):
+                    literal = segment[start : start + MOST_CARRIED_NBYTES]
+                    yield Member(Span(literal, 0, len(literal), 1, name, position + start), [])
             position += nbytes_of(segment)
 
     def _place_atoms(self, members: list[Member]) -> list[Atom]:
@@ -173,7 +175,8 @@ class _Planner:
         scratch = min(SCRATCH_NBYTES, computing // ALIGNMENT * ALIGNMENT)
         keys = {s.key for a in draft.atoms for s, _ in a.member.needs if isinstance(s, Prepared)} if makers else ()
         after, inputs = sorted(makers[key] for key in keys), dict.fromkeys(keys, b"")
-        return Task(number, stage, parts, steps, for_reads + buffers + computing, after, None, inputs, reading, scratch)
+        memory = for_reads + buffers + computing
+        return Task(number, stage, parts, steps, memory, after, None, inputs, reading, scratch, draft.carried)
 
     def _steps(self, draft: Draft) -> Iterator[list[list[Atom]]]:
         """A task's atoms by chunk, in batches that are read together: small from a disk, large from a bucket."""

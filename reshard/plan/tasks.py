@@ -11,6 +11,11 @@ from reshard.tensors import boxes
 from reshard.tensors.evaluate import Need, needs
 from reshard.tensors.sources import Prepared
 from reshard.tensors.tensor import Tensor
+from reshard.units import KIB
+
+# What a task, or a call of several, may take to describe. A worker's memory then does not grow with the tensors' count.
+MOST_CARRIED_NBYTES = 512 * KIB
+_SPAN_CARRIED_NBYTES = 256
 
 # Small results of tasks, by key, that later tasks need.
 Products = Mapping[str, bytes]
@@ -48,6 +53,11 @@ class Span(NamedTuple):
     @property
     def nbytes(self) -> int:
         return (self.stop - self.start) * self.itemsize
+
+    @property
+    def carried(self) -> int:
+        """About the size of its description."""
+        return len(self.content) if isinstance(self.content, bytes) else _SPAN_CARRIED_NBYTES
 
     @property
     def key(self) -> str:
@@ -126,6 +136,7 @@ class Task(NamedTuple):
     # The shares of `memory` that it reads into and computes in.
     reading: int = 0
     scratch: int = 0
+    carried: int = 0
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,7 @@
 """Plans, held to the guarantees: exact bytes, legal parts, bounded memory, and each source byte read once."""
 
 import io
+import pickle
 import re
 import zipfile
 from itertools import pairwise
@@ -123,6 +124,15 @@ def test_bytes_that_need_no_reads_are_written_too(tmp_path, nbytes, least):
     literal, ones = np.random.default_rng(0).bytes(nbytes), Tensor.filled(Constant(I32, 0x01010101), (nbytes // 4, 1))
     plan = plan_files([OutputFile("f", [literal, Data(ones)])], store := store_with_parts(tmp_path, least), GIB)
     assert execute(plan, store, GIB)[0]["f"] == literal + b"\1" * nbytes
+
+
+@pytest.mark.parametrize("count", [2_000, 20_000])
+def test_a_tasks_description_does_not_grow_with_the_header_or_the_number_of_tensors(tmp_path, count):
+    arrays, header = list(random_arrays([(count, 4)])[0]), np.random.default_rng(0).bytes(300 * count)
+    file = OutputFile("f", [header, *map(Data, store_arrays(tmp_path, arrays))])
+    plan = plan_files([file], store := store_with_parts(tmp_path, 0), GIB)
+    assert max(len(pickle.dumps(task)) for task in plan.tasks) < 1.2 * MIB
+    assert execute(plan, store, GIB)[0]["f"] == header + np.stack(arrays).tobytes()
 
 
 @pytest.mark.parametrize(("budget", "passes"), [(256 * MIB, 1), (8 * MIB, 2)])
