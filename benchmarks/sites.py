@@ -12,7 +12,7 @@ from benchmarks.buckets import BUCKET, Minio
 from benchmarks.harness import remove
 from benchmarks.peers.copy_objects import copy
 
-# Each side runs this often, and its best time counts.
+# A job runs this often and a copy twice as often; the best times count.
 TRIES = 2
 
 
@@ -30,6 +30,9 @@ class Site(ABC):
     source: str
     out: str
 
+    def __init__(self) -> None:
+        self._copies: dict[Path, list[float]] = {}
+
     @abstractmethod
     def hold(self, folder: Path) -> None: ...
 
@@ -39,9 +42,11 @@ class Site(ABC):
     @abstractmethod
     def clear(self, path: str) -> None: ...
 
-    def copy_seconds(self) -> float:
-        times = []
-        for _ in range(TRIES):
+    def copy_seconds(self, folder: Path) -> float:
+        """Make a folder the source. Returns its quickest copy on this site so far, since a slow one would flatter us."""
+        self.hold(folder)
+        times = self._copies.setdefault(folder, [])
+        for _ in range(1 if times else 2 * TRIES):
             self.clear(self.out)
             times.append(seconds_of(self.copy))
         return min(times)
@@ -51,6 +56,7 @@ class Folder(Site):
     """On a disk, the copy is made durable as reshard's output is."""
 
     def __init__(self, root: Path, is_disk: bool) -> None:
+        super().__init__()
         self.name, self.copier = ("disk", "cp -r and sync") if is_disk else ("tmpfs", "cp -r")
         self.source, self.out, self.is_disk = str(root / "held"), str(root / "out"), is_disk
 
@@ -73,6 +79,7 @@ class Bucket(Site):
     name, copier, source, out = "MinIO", "a copy with boto3", f"{BUCKET}/held", f"{BUCKET}/out"
 
     def __init__(self, server: Minio) -> None:
+        super().__init__()
         self.server = server
 
     def hold(self, folder: Path) -> None:

@@ -111,8 +111,7 @@ def walk(route: Route, origins: list[Origin], overreads: list[float]) -> Iterato
         print(f"{route}, {kind[0]}, {figure.case}: {figure.ours:.2f} s, {figure.ratio:.2f}x", file=sys.stderr)
 
     for origin in origins:
-        route.site.hold(origin.folder)
-        per_byte = route.site.copy_seconds() / models.nbytes_in(origin.folder)
+        per_byte = route.site.copy_seconds(origin.folder) / models.nbytes_in(origin.folder)
         for target in origin.targets:
             kind = ("computing", 2) if origin.layout in COMPUTING or target in COMPUTING else ("moving", 1.25)
             figure, overread = _pair(route, origin, target, per_byte, kind[1])

@@ -1,7 +1,9 @@
 """Awkward shapes by every route, start-up aside."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
+import reshard
 from benchmarks import models
 from benchmarks.harness import Bench, Row
 from benchmarks.routes import every_route
@@ -19,6 +21,7 @@ SHAPES = {
     "64 ranks": ({"layers": 2, "heads": 64, "vocab": 8000}, {"tp": 64}),
     "a cast to fp16": ({"layers": 2, "vocab": 8000}, {"dtype": "fp16"}),
 }
+MERGED = "64 ranks, merged"
 # The shapes whose output is also inspected, verified, compared and loaded.
 EXAMINED = ("9,000 small tensors to 2 ranks", "64 ranks")
 
@@ -30,10 +33,11 @@ def _beside_copy(job: str, beside: str, ours: float, theirs: float, limit: float
 
 def run(bench: Bench) -> Iterator[Row]:
     folders = {name: models.llama(bench.disk / str(n), **sizes) for n, (name, (sizes, _)) in enumerate(SHAPES.items())}
+    folders[MERGED] = Path(reshard.convert(folders["64 ranks"], bench.disk / "ranks", tp=64).destination)
+    jobs = {name: options for name, (_, options) in SHAPES.items()} | {MERGED: {"to": "hf"}}
     for route in every_route(bench):
-        for name, (_, options) in SHAPES.items():
-            route.site.hold(folders[name])
-            plain, limit = route.site.copy_seconds(), 2 if "dtype" in options else 1.25
+        for name, options in jobs.items():
+            plain, limit = route.site.copy_seconds(folders[name]), 2 if "dtype" in options else 1.25
             ours = route.convert(options, lambda report: 0)["seconds"]
             yield _beside_copy(f"{name}; {route}", route.site.copier, ours, plain, limit)
             for command in route.interface.commands if name in EXAMINED else ():

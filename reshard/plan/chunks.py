@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from reshard.containers.reads import Reads, by_array, plan_reads
 from reshard.plan.tasks import Chunk, Span
+from reshard.storage.base import File
 from reshard.tensors.boxes import volume
 from reshard.tensors.evaluate import Need, needs, row_grain
 from reshard.tensors.sources import Stored
@@ -19,6 +20,9 @@ _SMALL_ARRAY_NBYTES = 16 * MIB
 _LARGEST_GRAIN_NBYTES = 8 * MIB
 # What a chunk may grow to so that a transposed source is read once.
 _LARGEST_CHUNK_NBYTES = 1024 * MIB
+
+# A smaller request to a bucket costs more than its bytes.
+_FAIR_REQUEST_NBYTES = 1 * MIB
 
 
 class Limits(NamedTuple):
@@ -104,10 +108,15 @@ def _cut(group: Sequence[Member], k: int, n: int) -> list[Member]:
     return [Member(span, span.needs()) for span in spans if span.stop > span.start]
 
 
-def _cost_in_cuts(group: Sequence[Member], n: int) -> float:
-    """What it costs to read a group in n cuts, judging by the middle one, or the last if that is empty."""
+def _in_cuts(group: Sequence[Member], n: int) -> tuple[float, float]:
+    """The cost and the requests of reading a group in n cuts, judging by the middle one, or the last if that is empty."""
     cut = _cut(group, n // 2, n) or _cut(group, n - 1, n)
-    return reads_of(cut).cost * sum(m.span.nbytes for m in group) / sum(m.span.nbytes for m in cut)
+    reads, times = reads_of(cut), sum(m.span.nbytes for m in group) / sum(m.span.nbytes for m in cut)
+    return reads.cost * times, reads.requests * times
+
+
+def _cost_in_cuts(group: Sequence[Member], n: int) -> float:
+    return _in_cuts(group, n)[0]
 
 
 class Cutting(NamedTuple):
@@ -169,9 +178,17 @@ def chunks(group: Sequence[Member], limits: Limits) -> Iterator[Cutting]:
         coarse = _cost_in_cuts(group, fewest)
         n = fewest if coarse < 0.9 * cost else n
         rereads = fewest > 1 and coarse > 1.1 * whole.cost
+    if n > fewest and not on_disk:
+        # Each cut of a tensor that is joined from the columns of many files asks every one of them.
+        fair = max(2 * whole.requests, whole.nbytes // _FAIR_REQUEST_NBYTES)
+        n = max(fewest, min(n, round(n * fair / max(1, _in_cuts(group, n)[1]))))
     for k in range(n):
         if members := group if n == 1 else _cut(group, k, n):
             yield Cutting(members, streams and on_disk, rereads)
+
+
+def _files_of(group: Sequence[Member]) -> set[File]:
+    return {source.file for member in group for source, _ in member.needs if isinstance(source, Stored)}
 
 
 def _place_in_source(group: Sequence[Member]) -> tuple[str, int]:
@@ -186,5 +203,7 @@ def steps_for(groups: Iterable[Sequence[Member]], task_memory: int, remote: bool
     """
     limits = Limits(task_memory, min_part_nbytes=0, part_nbytes=CHUNK_NBYTES)
     cuttings = [cutting for group in sorted(groups, key=_place_in_source) for cutting in chunks(group, limits)]
-    steps = batches(cuttings, lambda cutting: cutting.members, min(task_memory, CHUNK_NBYTES if remote else MIB))
+    widest = max((len(_files_of(cutting.members)) for cutting in cuttings), default=0) if remote else 0
+    nbytes = max(CHUNK_NBYTES, 2 * widest * _FAIR_REQUEST_NBYTES) if remote else MIB
+    steps = batches(cuttings, lambda cutting: cutting.members, min(task_memory, nbytes))
     return [[Chunk([member.span for member in c.members], c.streams) for c in step] for step in steps if step]

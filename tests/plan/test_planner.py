@@ -18,12 +18,12 @@ from reshard.engine.threads import run_on_threads
 from reshard.engine.worker import Assignment
 from reshard.errors import InputError
 from reshard.plan.planner import plan_files
-from reshard.storage.base import combined_crc, crc32c
+from reshard.storage.base import File, combined_crc, crc32c
 from reshard.storage.local import LocalStore
 from reshard.storage.location import Location
 from reshard.tensors.dtypes import I32
-from reshard.tensors.sources import Computed, Constant
-from reshard.tensors.tensor import Tensor
+from reshard.tensors.sources import Computed, Constant, Stored
+from reshard.tensors.tensor import Tensor, concat
 from reshard.units import GIB, KIB, MIB
 from tests.support.arrays import store_arrays
 
@@ -145,6 +145,16 @@ def test_siblings_share_one_read_or_the_plan_says_that_they_cannot(tmp_path, bud
     assert list(written.values()) == [part.tobytes() for part in np.split(array, 8, 1)]
     assert plan.rereads == (passes > 1)
     assert nbytes_read == array.nbytes if passes == 1 else nbytes_read > 1.5 * array.nbytes
+
+
+@pytest.mark.parametrize(("axis", "most_requests", "largest_part"), [(0, 96, 16 * MIB), (1, 256, 64 * MIB)])
+def test_merging_many_files_of_a_bucket_asks_for_no_crumbs(tmp_path, axis, most_requests, largest_part):
+    """64 files of 4 MiB. Joined by rows they can be cut anywhere; by columns, each cut asks every file."""
+    files = [File(Location.parse("s3://bucket/ranks"), str(rank), 4 * MIB, "") for rank in range(64)]
+    whole = concat([Tensor.of(Stored(file, 0, I32, (4096, 256))) for file in files], axis)
+    plan = plan_files([OutputFile("f", [Data(whole)])], store_with_parts(tmp_path, 5 * MIB), 2 * GIB)
+    assert plan.nbytes_read == whole.nbytes and plan.requests <= most_requests
+    assert max(part.size for task in plan.tasks for part in task.parts) <= largest_part
 
 
 def test_an_operand_that_every_row_needs_is_not_read_again_for_each_tile(tmp_path):
