@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -42,12 +43,18 @@ def _actors_peak_rss(command: Command) -> int:
     return max(map(int, peaks)) * 1024
 
 
+def _reported(bench: Bench, command: Command, out: Path) -> Timing:
+    """The median of the seconds that a job reports, after one run to warm up."""
+    runs = [bench.compare({"": command}, lambda: remove(out), 1, warm_up=False)[""] for _ in range(1 + bench.repeats)]
+    seconds = statistics.median(json.loads(run.stdout)["seconds"] for run in runs[1:])
+    return Timing(seconds, max(run.peak_rss for run in runs))
+
+
 def _growth(bench: Bench, job: str, folders: list[Path]) -> Iterator[Row]:
     out = bench.tmpfs / "out"
     commands = {folder.name: reshard("convert", folder, out, "--tp", 2, "--json") for folder in folders}
     # Not in turns: the large job alone would then always write into memory that has lain idle.
-    runs = [bench.compare({name: command}, lambda: remove(out))[name] for name, command in commands.items()]
-    large, small = (Timing(json.loads(run.stdout)["seconds"], run.peak_rss) for run in runs)
+    large, small = (_reported(bench, command, out) for command in commands.values())
     ratio = large.seconds / small.seconds
     yield Row(job, "one tenth", str(large), str(small), f"{ratio:.1f}x", "11x at most", ratio <= 11)
     peaks = []

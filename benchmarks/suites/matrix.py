@@ -121,7 +121,8 @@ def walk(route: Route, origins: list[Origin], overreads: list[float]) -> Iterato
         for command in route.interface.commands:
             if command != "verify" or layouts()[origin.layout].write:
                 ours = route.examine(command, route.site.source, origin.model / "config.json")
-                add((command, None), Figure(ours / (copy := per_byte * origin.nbytes), origin.layout, ours, copy))
+                label = "diff with itself" if command == "diff" else command
+                add((label, None), Figure(ours / (copy := per_byte * origin.nbytes), origin.layout, ours, copy))
     for (kind, limit), figures in groups.items():
         if figures:
             yield _summary(f"{route}, {kind}", route.site.copier, figures, limit)

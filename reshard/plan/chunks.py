@@ -178,7 +178,7 @@ def chunks(group: Sequence[Member], limits: Limits) -> Iterator[Cutting]:
         coarse = _cost_in_cuts(group, fewest)
         n = fewest if coarse < 0.9 * cost else n
         rereads = fewest > 1 and coarse > 1.1 * whole.cost
-    if n > fewest and not on_disk:
+    if n > fewest and any(file.location.scheme for file in _files_of(group)):
         # Each cut of a tensor that is joined from the columns of many files asks every one of them.
         fair = max(2 * whole.requests, whole.nbytes // _FAIR_REQUEST_NBYTES)
         n = max(fewest, min(n, round(n * fair / max(1, _in_cuts(group, n)[1]))))
@@ -204,6 +204,6 @@ def steps_for(groups: Iterable[Sequence[Member]], task_memory: int, remote: bool
     limits = Limits(task_memory, min_part_nbytes=0, part_nbytes=CHUNK_NBYTES)
     cuttings = [cutting for group in sorted(groups, key=_place_in_source) for cutting in chunks(group, limits)]
     widest = max((len(_files_of(cutting.members)) for cutting in cuttings), default=0) if remote else 0
-    nbytes = max(CHUNK_NBYTES, 2 * widest * _FAIR_REQUEST_NBYTES) if remote else MIB
+    nbytes = max(CHUNK_NBYTES, widest * _FAIR_REQUEST_NBYTES) if remote else MIB
     steps = batches(cuttings, lambda cutting: cutting.members, min(task_memory, nbytes))
     return [[Chunk([member.span for member in c.members], c.streams) for c in step] for step in steps if step]

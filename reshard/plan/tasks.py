@@ -15,7 +15,7 @@ from reshard.units import KIB
 
 # What a task, or a call of several, may take to describe. A worker's memory then does not grow with the tensors' count.
 MOST_CARRIED_NBYTES = 512 * KIB
-_SPAN_CARRIED_NBYTES = 256
+_PIECE_CARRIED_NBYTES = 256
 
 # Small results of tasks, by key, that later tasks need.
 Products = Mapping[str, bytes]
@@ -57,7 +57,8 @@ class Span(NamedTuple):
     @property
     def carried(self) -> int:
         """About the size of its description."""
-        return len(self.content) if isinstance(self.content, bytes) else _SPAN_CARRIED_NBYTES
+        content = self.content
+        return len(content) if isinstance(content, bytes) else _PIECE_CARRIED_NBYTES * len(content.pieces)
 
     @property
     def key(self) -> str:

@@ -17,13 +17,14 @@ from reshard.layouts.base import Named
 from reshard.layouts.hf_names import to_named
 from reshard.layouts.scales import scales_apart
 from reshard.options import Comparing, PathLike, Reading
-from reshard.plan.chunks import member_of, steps_for
+from reshard.plan.chunks import Member, member_of, steps_for
 from reshard.plan.tasks import Chunk
 from reshard.service.reading import open_model, planning
 from reshard.service.reports import Comparison, Difference
 from reshard.tensors.dtypes import DType
 from reshard.tensors.evaluate import Context
 from reshard.tensors.sources import Array
+from reshard.tensors.tensor import Tensor
 from reshard.units import MIB
 
 _STEP_MEMORY = 128 * MIB
@@ -66,6 +67,12 @@ class _Comparer(threading.local):
         return found
 
 
+def _pair(name: str, a: Tensor, b: Tensor) -> list[Member]:
+    """With one grain, so that both are cut at the same elements."""
+    left, right = (member_of(tensor, _STEP_MEMORY, name) for tensor in (a, b))
+    return [left, right._replace(span=right.span._replace(grain=left.span.grain))]
+
+
 def _gravity(difference: Difference) -> tuple[bool, float]:
     """A tensor that cannot be read is reported as that; any other by its largest difference."""
     return difference.max_abs_difference is None, difference.max_abs_difference or 0.0
@@ -83,7 +90,7 @@ def diff(a: PathLike, b: PathLike, options: Comparing) -> Comparison:
             if left[name].shape != right[name].shape:
                 found[name] = Difference(name, f"{left[name]} against {right[name]}")
             elif left[name].numel:
-                pairs.append([member_of(side[name], _STEP_MEMORY, name) for side in (left, right)])
+                pairs.append(_pair(name, left[name], right[name]))
         remote = any(file.location.scheme for file in first.inputs | second.inputs)
         steps = steps_for(pairs, _STEP_MEMORY, remote)
     progress, comparer = Progress("Compared", sum(pair[0].span.nbytes for pair in pairs)), _Comparer()

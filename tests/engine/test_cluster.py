@@ -146,9 +146,13 @@ def test_an_actor_dies_in_a_call_of_several_tasks(cluster, medium, undisturbed, 
 
     def hand_out_and_kill(pool):
         if pool.most_ready >= 3 and not lost:
-            ray.kill((victim := pool.members[0]).handle)
+            # Frozen first, so that it cannot finish the call.
+            victim = pool.members[0]
+            process = psutil.Process(ray.get(victim.handle.__ray_call__.remote(lambda actor: os.getpid())))
+            process.suspend()
             hand_out(pool)
             lost.extend(victim.tasks)
+            process.kill()
         hand_out(pool)
 
     monkeypatch.setattr(ActorPool, "_hand_out", hand_out_and_kill)

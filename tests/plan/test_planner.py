@@ -126,10 +126,11 @@ def test_bytes_that_need_no_reads_are_written_too(tmp_path, nbytes, least):
     assert execute(plan, store, GIB)[0]["f"] == literal + b"\1" * nbytes
 
 
-@pytest.mark.parametrize("count", [2_000, 20_000])
-def test_a_tasks_description_does_not_grow_with_the_header_or_the_number_of_tensors(tmp_path, count):
+@pytest.mark.parametrize(("count", "pieces"), [(2_000, 1), (20_000, 1), (20_000, 50)])
+def test_a_tasks_description_does_not_grow_with_the_header_or_the_number_of_tensors(tmp_path, count, pieces):
     arrays, header = list(random_arrays([(count, 4)])[0]), np.random.default_rng(0).bytes(300 * count)
-    file = OutputFile("f", [header, *map(Data, store_arrays(tmp_path, arrays))])
+    rows = store_arrays(tmp_path, arrays)
+    file = OutputFile("f", [header, *(Data(concat(rows[at : at + pieces])) for at in range(0, count, pieces))])
     plan = plan_files([file], store := store_with_parts(tmp_path, 0), GIB)
     assert max(len(pickle.dumps(task)) for task in plan.tasks) < 1.2 * MIB
     assert execute(plan, store, GIB)[0]["f"] == header + np.stack(arrays).tobytes()
