@@ -137,7 +137,7 @@ def test_a_fault_in_mid_job(cluster, medium, undisturbed, s3, hooks, fault, monk
     assert without_manifest(s3.files("out")) == undisturbed
 
 
-def test_an_actor_dies_in_a_call_of_several_tasks(cluster, medium, undisturbed, hooks, tmp_path, monkeypatch):
+def test_an_actor_dies_in_a_call_of_several_tasks(cluster, medium, undisturbed, tmp_path, monkeypatch):
     import ray
 
     from reshard.engine.actors import ActorPool
@@ -145,9 +145,8 @@ def test_an_actor_dies_in_a_call_of_several_tasks(cluster, medium, undisturbed, 
     hand_out, lost = ActorPool._hand_out, []
 
     def hand_out_and_kill(pool):
-        if pool.most_ready >= 3 and not lost:
+        if not lost and (victim := next((member for member in pool.members if member.ready), None)):
             # Frozen first, so that it cannot finish the call.
-            victim = pool.members[0]
             process = psutil.Process(ray.get(victim.handle.__ray_call__.remote(lambda actor: os.getpid())))
             process.suspend()
             hand_out(pool)
@@ -157,7 +156,7 @@ def test_an_actor_dies_in_a_call_of_several_tasks(cluster, medium, undisturbed, 
 
     monkeypatch.setattr(ActorPool, "_hand_out", hand_out_and_kill)
     monkeypatch.setattr("reshard.engine.driver._SHARED_DISK_LANES", 1)
-    report = reshard.convert(medium, tmp_path, tp=2)
+    report = reshard.convert(medium, tmp_path, tp=2, workers=2)
     assert report.retries == len(lost) > 1
     assert 0 < report.starting_seconds < report.seconds - report.moving_seconds
     assert models.contents(tmp_path) == undisturbed
