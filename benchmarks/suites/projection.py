@@ -50,13 +50,13 @@ def _driver_seconds(plan: Plan, folder: Path) -> float:
 
 def run(bench: Bench) -> Iterator[Row]:
     deepseek.write_sparse(sparse := bench.disk / "671b")
-    # Plan the reads as if the sparse files were in the bucket too.
-    stand_in = open_store(Location.parse(sparse))
-    stand_in.gap_nbytes, stand_in.request_nbytes = S3Store.gap_nbytes, S3Store.request_nbytes
     with minio(bench.tmpfs / "minio") as server:
         source = server.upload(models.llama(bench.tmpfs / "llama", 2), "llama")
         started = time.process_time()
         rate = reshard.convert(source, f"{BUCKET}/out", tp=8, ray="off").bytes_written / (time.process_time() - started)
+        # Plan the reads as if the sparse files were in the bucket too.
+        stand_in = open_store(Location.parse(sparse))
+        stand_in.gap_nbytes, stand_in.request_nbytes = S3Store.gap_nbytes, S3Store.request_nbytes
         started = time.perf_counter()
         with planning():
             job = Conversion(
