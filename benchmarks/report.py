@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import Row, table
@@ -20,6 +21,15 @@ CHARTED = (
 
 def rows_of(suite: str) -> list[Row]:
     return [Row(**row) for row in json.loads((RESULTS / f"{suite}.json").read_text())]
+
+
+def grid(rows: list[Row]) -> Iterator[str]:
+    """The rows of a suite that runs each job by every route, with a column for each route. A miss is bold."""
+    cells = {tuple(row.job.split("; ")): f"**{row.result}**" if row.met is False else row.result for row in rows}
+    routes = list(dict.fromkeys(route for _, route in cells))
+    yield f"| Job | Target | {' | '.join(routes)} |\n{'|---' * (2 + len(routes))}|"
+    for job, target in {row.job.split("; ")[0]: row.target for row in rows}.items():
+        yield f"| {job} | {target} | {' | '.join(cells.get((job, route), '') for route in routes)} |"
 
 
 def _table_of(suite: str) -> str:
@@ -58,7 +68,7 @@ def main() -> None:
     page = DOCS / "benchmarks.md"
     text = page.read_text()
     for result in RESULTS.glob("*.json"):
-        lines = "\n".join(table(rows_of(result.stem)))
+        lines = "\n".join((grid if result.stem == "shapes" else table)(rows_of(result.stem)))
         text = re.sub(_table_of(result.stem), lambda m, new=lines: f"{m[1]}{new}\n{m[3]}", text)
     page.write_text(text)
     draw(text)
