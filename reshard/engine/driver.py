@@ -29,7 +29,8 @@ _RAY_PAYS_FROM_CPUS = 4
 _LOCAL_RAY_PAYS_FROM_NBYTES = 128 * GIB
 _LOCAL_RAY_PAYS_FROM_CPUS = 32
 # The calls that an actor runs at once. With no network to wait for, a second would only hinder the first.
-_ONE_MACHINE_LANES, _SHARED_DISK_LANES, _REMOTE_LANES = 1, 2, 8
+_ONE_MACHINE_LANES, _SHARED_DISK_LANES, _REMOTE_LANES = 1, 2, 12
+_LARGE_READS_BESIDE_UPLOADS = _REMOTE_LANES // 3
 # A call costs about as much as moving 8 MB between disks, so there one call takes several tasks.
 _LOCAL_CALL_NBYTES = 256 * MIB
 # With a bucket, a process admits tasks up to about this much memory. More would only fill memory.
@@ -195,6 +196,8 @@ def _run_on_ray(
     alone = len(live_nodes()) == 1
     if not (alone and options.ray == "local"):
         assignment = assignment._replace(sharing=Sharing.HOME)
+    if store.remote:
+        assignment = assignment._replace(large_reads=_LARGE_READS_BESIDE_UPLOADS)
     lanes = _REMOTE_LANES if remote else _ONE_MACHINE_LANES if alone else _SHARED_DISK_LANES
     pool = ActorPool(queue, assignment, Demand(options.workers, lanes, local, 0 if remote else _LOCAL_CALL_NBYTES))
     try:

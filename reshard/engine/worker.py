@@ -21,7 +21,7 @@ from reshard.storage.stores import open_writable
 from reshard.tensors.evaluate import Context
 from reshard.units import KIB, MIB
 
-_SMALL_READS_IN_FLIGHT, _LARGE_READS_IN_FLIGHT, _UPLOADS_IN_FLIGHT = 32, 8, 16
+_SMALL_READS_IN_FLIGHT, _UPLOADS_IN_FLIGHT = 32, 16
 # What the budget keeps free for the cloud clients' own buffers.
 _CLIENTS_NBYTES = 32 * MIB
 # Each checksum and write hands the interpreter's lock to another thread, so short runs of bytes are joined first.
@@ -36,6 +36,8 @@ class Assignment(NamedTuple):
     budget: int
     device: str = "cpu"
     sharing: Sharing = Sharing.NONE
+    # Well below the tasks in flight. Otherwise all of them read together and then upload together, and half the link idles.
+    large_reads: int = 8
 
 
 class Result(NamedTuple):
@@ -110,7 +112,7 @@ class Worker:
         self._stopped = threading.Event()
         self._pools = self._reads, bulk_reads, self._uploads = [
             ThreadPoolExecutor(count, "reshard-request", retries.end_with, (self._stopped,))
-            for count in (_SMALL_READS_IN_FLIGHT, _LARGE_READS_IN_FLIGHT, _UPLOADS_IN_FLIGHT)
+            for count in (_SMALL_READS_IN_FLIGHT, assignment.large_reads, _UPLOADS_IN_FLIGHT)
         ]
         # Few large reads run at once, the earliest task's first, so that it can upload while later ones read.
         self._bulk_reads = PriorityPool(bulk_reads)
